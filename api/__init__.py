@@ -1,0 +1,1 @@
+"""topsc compiles named tensor shapes to fused Triton kernels, forward and backward."""

@@ -1,0 +1,1 @@
+"""Tensor graph to launches of Triton source."""

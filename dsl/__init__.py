@@ -1,0 +1,1 @@
+"""Syntax tree to tensor graph: sizes, shape checking, gradients and rewrites."""

@@ -1,0 +1,1 @@
+"""Text to syntax tree, and the errors that point back at the text."""

@@ -1,0 +1,1 @@
+"""Runs plans on PyTorch tensors: binding, caches, backends, launching and autograd."""
