@@ -80,7 +80,9 @@ class _Step:
 _STEPS: WeakKeyDictionary[Graph, list[_Step]] = WeakKeyDictionary()
 
 
-def evaluate(graph: Graph, tensors: Sequence[Tensor | None], values: Values, device: torch.device | str) -> list[Tensor]:
+def evaluate(
+    graph: Graph, tensors: Sequence[Tensor | None], values: Values, device: torch.device | str
+) -> list[Tensor]:
     """The graph's outputs, with any strides; they may alias the inputs and each other.
 
     `tensors` has one entry for each of the graph's inputs, which may be None where nothing reads it.
@@ -154,7 +156,9 @@ class _Call:
             case Slice(_, axis, start, extent, step):
                 return _window(args[0], axis, self.number(start), self.number(extent), self.number(step))
             case Pad(_, axis, start, extent, step):
-                return _moved(lambda x: _pad(x, axis, self.number(start), self.number(extent), self.number(step)), *args)
+                return _moved(
+                    lambda x: _pad(x, axis, self.number(start), self.number(extent), self.number(step)), *args
+                )
             case Concat(_, axis):
                 return _moved(lambda *parts: torch.cat(parts, axis), *(part.to(dtype) for part in args))
             case Reduce(op, _, axes):

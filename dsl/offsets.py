@@ -1,0 +1,63 @@
+"""Orders positions along an axis by their forms alone, also where `running_sums` has grouped them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from topsc.dsl.sizes import Atom, Opaque, Size, atom, total
+
+_TYPICAL_SIZE = 720_720  # has many divisors, so that exact divisions stay exact
+
+
+def end_of(start: Size, extent: Size) -> Size:
+    """`start + extent`, in the form that `running_sums` gives the next offset."""
+    return total([start, extent])
+
+
+class Offsets:
+    """Compares sizes. It remembers the groups that it has seen, so that long running sums cost linear time."""
+
+    def __init__(self) -> None:
+        self._typical: dict[str, int] = defaultdict(lambda: _TYPICAL_SIZE)
+        self._values: dict[Atom, int] = {}
+        self._depths: dict[Atom, int] = {}
+
+    def guess(self, size: Size) -> int:
+        """A number to sort by. Only `ordered` shows that the order is right."""
+        self._learn(size)
+        return size.evaluate(self._typical, self._values)
+
+    def ordered(self, low: Size, high: Size) -> bool:
+        """Whether `low <= high` for all values of the symbols."""
+        gap = high - low
+        self._learn(gap)
+        while not gap.is_nonnegative:
+            groups = [
+                (self._depths[factor], factor, coefficient)
+                for monomial, coefficient in gap.terms
+                for factor, power in monomial
+                if len(monomial) == power == 1 and isinstance(factor, Opaque) and factor.op == "group"
+            ]
+            if not groups:
+                return False
+            # A later group holds the earlier ones, which cancel once it is opened.
+            _, latest, coefficient = max(groups)
+            gap = gap + (latest.args[0] - atom(latest)) * Size({(): coefficient})
+        return True
+
+    def _unseen(self, *sizes: Size) -> Iterator[Opaque]:
+        return (a for size in sizes for a in size.atoms() if isinstance(a, Opaque) and a not in self._depths)
+
+    def _learn(self, size: Size) -> None:
+        pending = list(self._unseen(size))
+        while pending:
+            factor = pending[-1]
+            if inner := list(self._unseen(*factor.args)):
+                pending += inner
+                continue
+            pending.pop()
+            self._depths[factor] = 1 + max(
+                (self._depths.get(a, 0) for arg in factor.args for a in arg.atoms()), default=0
+            )
+            atom(factor).evaluate(self._typical, self._values)
