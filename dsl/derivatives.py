@@ -103,7 +103,7 @@ def _prod(g: Node, y: Reduce) -> Node:
 
     nonzero = where(is_zero, 1, y.x)
     others = div(_spread(Reduce("prod", nonzero, y.axes), y), nonzero)
-    zeros = over_others(promote(is_zero, DType.i32))
+    zeros = over_others(promote(is_zero, DType.i64))
     factor = where(apply("eq", zeros, 0), 1, where(apply("eq", zeros, 1), over_others(where(is_zero, y.x, 0)), 0))
     return mul(_spread(g, y), mul(others, factor))
 

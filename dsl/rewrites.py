@@ -28,7 +28,7 @@ def simplify(graph: Graph, fired: list[str] | None = None) -> Graph:
 
 
 class Simplifier:
-    """Gives nodes their simplest forms, and remembers them. A node that it makes takes the origin of what it replaces."""
+    """Gives nodes their simplest forms, and remembers them. A new node takes the origin of what it replaces."""
 
     def __init__(
         self,

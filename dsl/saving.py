@@ -89,7 +89,7 @@ def _reading(whole: Backward, forward: Graph, stored: Mapping[Node, int]) -> Bac
 
 
 def _given(whole: Backward, present: tuple[int, ...]) -> Backward:
-    """The backward pass with the other cotangents zero. Made from the whole pass, it reads nothing that that does not."""
+    """The backward pass with the other cotangents zero. Cut from the whole pass, it never reads more than that."""
     graph = whole.graph
     sources = dict(zip(graph.inputs, whole.sources, strict=True))
     cotangents = {source.index: node for node, source in sources.items() if source.kind == "cotangent"}
