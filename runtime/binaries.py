@@ -1,0 +1,102 @@
+"""Compiles kernels for a chip, with or without that chip at hand, and reads what the binaries hold."""
+
+import functools
+import hashlib
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from topsc.runtime import cache, private
+from topsc.runtime.backends import BackendError
+from topsc.runtime.kernels import Kernel, function_of, language_lock
+
+_FORMAT = 1
+
+
+def chip(arch: str) -> GPUTarget:
+    """Triton's target for a name such as `sm_90` or `gfx942`."""
+    if match := re.fullmatch(r"sm_(\d{2,3})a?", arch):
+        return GPUTarget("cuda", int(match[1]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    raise ValueError(f"arch must name a chip, such as 'sm_80', 'sm_90', 'sm_100' or 'gfx942', not {arch!r}")
+
+
+def binary(kernel: Kernel, target: GPUTarget) -> Any:
+    """A new `CompiledKernel`, from the disk cache if it is there. Its first launch ties it to the current device."""
+    with language_lock:
+        return _fetch(kernel, target)
+
+
+@functools.lru_cache(maxsize=256)
+def ahead_of_time(kernel: Kernel, arch: str) -> Any:
+    """A binary to be read, not launched."""
+    return binary(kernel, chip(arch))
+
+
+def _fetch(kernel: Kernel, target: GPUTarget) -> Any:
+    function = function_of(kernel)
+    if not isinstance(function, triton.JITFunction):
+        raise BackendError(
+            "Triton cannot compile while TRITON_INTERPRET is set; unset it, or use the interpret backend"
+        )
+    numbered = list(enumerate(kernel.arguments))
+    source = ASTSource(
+        function,
+        {argument.name: argument.type for argument in kernel.arguments},
+        {(index,): argument.value for index, argument in numbered if argument.type == "constexpr"},
+        {(index,): [["tt.divisibility", argument.multiple]] for index, argument in numbered if argument.multiple > 1},
+    )
+    options = dict(kernel.options)
+    identity = private.compiler_identity(target, options)
+    if identity is None:
+        return triton.compile(source, target=target, options=options)
+    key = hashlib.sha256(repr((_FORMAT, kernel, target, identity)).encode()).hexdigest()
+    files = cache.read(key)
+    if files is None:
+        files = private.compile_to_files(source, target, options)
+        cache.write(key, files)
+    return private.compiled_from_files(source, files, key)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The registers of one thread, and the bytes of it that did not fit in them."""
+
+    registers: int
+    spills: int
+
+
+def resources(compiled: Any) -> Resources:
+    if "amdgcn" in compiled.asm:
+        report, fields = compiled.asm["amdgcn"], (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
+    else:
+        report, fields = (
+            _read_cubin(compiled, triton.knobs.nvidia.cuobjdump, "-res-usage"),
+            (r"REG:(\d+)", r"STACK:(\d+)"),
+        )
+    return Resources(*(max(map(int, re.findall(field, report))) for field in fields))
+
+
+def machine_code(compiled: Any) -> str:
+    """SASS for an NVIDIA chip, GCN assembly for an AMD one."""
+    if "amdgcn" in compiled.asm:
+        return compiled.asm["amdgcn"]
+    return _read_cubin(compiled, triton.knobs.nvidia.nvdisasm, "-c")
+
+
+def _read_cubin(compiled: Any, tool: Any, flag: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="topsc-") as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(compiled.asm["cubin"])
+        done = subprocess.run([tool.path, flag, path], capture_output=True, text=True)
+    if done.returncode:
+        raise BackendError(f"{Path(tool.path).name} could not read the kernel {compiled.name}: {done.stderr.strip()}")
+    return done.stdout

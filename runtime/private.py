@@ -1,0 +1,258 @@
+"""Every use of a private part of PyTorch, Triton or Python, each with what stands in when it is missing.
+
+Only the interpreter has no public counterpart.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import core  # noqa: F401 (the interpreter patches the modules that it finds among these globals)
+
+from topsc.runtime.backends import VARIABLE, choice
+
+
+def find(path: str, fallback: Any = None) -> Any:
+    """The object at `module:dotted.name`, or the fallback."""
+    module, _, name = path.partition(":")
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return fallback
+
+
+# What surrounds a call. A question that cannot be asked gets the answer that leads to the slower, general way.
+
+is_deterministic = find("torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+in_transform = find("torch._C:_are_functorch_transforms_active", lambda: True)
+dispatch_modes = find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+function_modes = find("torch._C:_len_torch_function_stack", lambda: 1)
+_dispatch_mode = find("torch._C:_get_dispatch_mode")
+_pre_dispatch_mode = find("torch._ops:_get_dispatch_mode_pre_dispatch")
+_mode_keys = find("torch._C:_TorchDispatchModeKey")
+_forward_ad = vars(torch.autograd.forward_ad)
+_profiler = vars(torch.autograd.profiler)
+_environment = find("os:environ._data") if os.name == "posix" else None
+
+backend_variable: Callable[[], Any] = (
+    functools.partial(os.environ.get, VARIABLE)
+    if _environment is None
+    else functools.partial(_environment.get, VARIABLE.encode())
+)
+
+
+def in_tracer() -> bool:
+    """Whether PyTorch is recording or faking ops, so that a launch behind its back would be lost."""
+    if not (_dispatch_mode and _pre_dispatch_mode and _mode_keys):
+        return bool(dispatch_modes() or function_modes())
+    keys = (_mode_keys.PROXY, _mode_keys.FAKE, _mode_keys.FUNCTIONAL)
+    return any(_dispatch_mode(key) is not None for key in keys) or _pre_dispatch_mode(_mode_keys.PROXY) is not None
+
+
+def in_forward_ad() -> bool:
+    return _forward_ad.get("_current_level", 0) >= 0
+
+
+def is_plain_eager() -> bool:
+    """Whether no transform or tracer is at work."""
+    if in_transform() or _forward_ad.get("_current_level", 0) >= 0:
+        return False
+    return not ((dispatch_modes() or function_modes()) and in_tracer())
+
+
+_TRACED_TYPES = tuple(
+    kind
+    for path in ("fake_tensor:FakeTensor", "functional_tensor:FunctionalTensor")
+    if (kind := find(f"torch._subclasses.{path}"))
+)
+is_wrapped = find("torch._C:_functorch.is_functorch_wrapped_tensor", lambda tensor: False)
+is_lazy_zero = find("torch:Tensor._is_zerotensor", lambda tensor: False)
+unwrap_if_dead = find("torch._C:_functorch.unwrap_if_dead", lambda tensor: tensor)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, _TRACED_TYPES)
+
+
+def dispatches(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that gives ops its own meaning, so that its memory cannot be taken as it lies."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without its Python preamble, which only serves `torch.func`."""
+    base = find("torch._C:_FunctionBase")
+    return vars(base)["apply"].__get__(None, function) if base and "apply" in vars(base) else function.apply
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic number has in the call being traced, with no guard on it."""
+    value = getattr(getattr(number, "node", None), "hint", None)
+    return int(number) if value is None else int(value)
+
+
+# Triton's driver and launcher.
+
+drivers = triton.runtime.driver
+
+
+def active_driver() -> Any:
+    """Triton's driver, without the search for a GPU that its first use starts."""
+    try:
+        return drivers._active
+    except AttributeError:
+        with contextlib.suppress(RuntimeError):
+            return drivers.active
+        return None
+
+
+def surroundings() -> tuple[Any, ...]:
+    """All but its arguments that decides what an eager call does."""
+    return choice.name, backend_variable(), torch.is_grad_enabled(), is_deterministic(), active_driver()
+
+
+def is_observed() -> bool:
+    """Whether a profiler, PyTorch's or Triton's, wants to hear of launches."""
+    return bool(
+        _profiler.get("_is_profiler_enabled", True) or getattr(triton.knobs.runtime.launch_enter_hook, "calls", 1)
+    )
+
+
+def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+    """The launcher, and what it takes between the stream and the kernel's arguments."""
+    try:
+        return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    except AttributeError:
+        return None
+
+
+# Triton's compiler.
+
+
+def compiler_identity(target: Any, options: dict[str, Any]) -> str | None:
+    """Text that changes with all that a binary depends on beyond its source; None if that is not known."""
+    make_backend = find("triton.compiler.compiler:make_backend")
+    variables = find("triton.compiler.compiler:get_cache_invalidating_env_vars")
+    library = find("triton._C.libtriton:__file__")
+    if not (make_backend and variables and library and find("triton.compiler:CompiledKernel")):
+        return None
+    backend, status = make_backend(target), os.stat(library)
+    parts = (backend.hash(), backend.parse_options(dict(options)).hash(), sorted(variables().items()))
+    return repr((triton.__version__, status.st_size, status.st_mtime_ns, *parts))
+
+
+def compile_to_files(source: Any, target: Any, options: dict[str, Any]) -> dict[str, bytes]:
+    """Compiles in a temporary folder, apart from Triton's own cache, and gives each stage's file by its suffix."""
+    from triton.runtime.cache import FileCacheManager
+
+    thread, others = threading.get_ident(), triton.knobs.cache.manager_class or FileCacheManager
+
+    def manager(key: str, **purpose: bool) -> Any:
+        if purpose or threading.get_ident() != thread:
+            return others(key, **purpose)
+        files = FileCacheManager.__new__(FileCacheManager)
+        files.key, files.cache_dir, files.lock_path = key, folder, os.path.join(folder, "lock")
+        return files
+
+    with tempfile.TemporaryDirectory(prefix="topsc-") as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.manager_class = manager
+        compiled = triton.compile(source, target=target, options=options)
+        return {Path(path).suffix[1:]: Path(path).read_bytes() for path in compiled.metadata_group.values()}
+
+
+def compiled_from_files(source: Any, files: dict[str, bytes], key: str) -> Any:
+    with tempfile.TemporaryDirectory(prefix="topsc-") as folder:
+        paths = {f"kernel.{suffix}": os.path.join(folder, f"kernel.{suffix}") for suffix in files}
+        for path, data in zip(paths.values(), files.values(), strict=True):
+            Path(path).write_bytes(data)
+        return triton.compiler.CompiledKernel(source, paths, key)
+
+
+# Triton's interpreter.
+
+
+def _rewritten(function: Any) -> Callable[..., Any]:
+    """A `@triton.jit` function as the interpreter runs it. Triton's own cache of these never lets go."""
+    from triton.runtime import interpreter
+
+    known = vars(function.fn)
+    if "interpreted" not in known:
+        known["interpreted"] = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+    return known["interpreted"]
+
+
+def _to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """The bits of the nearest bf16, ties to even."""
+    bits = values.view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
+    return np.where(values != values, 0x7FFF, rounded).astype(np.uint16)
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """Makes `triton.language` evaluate as a GPU does, and puts everything back afterwards."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    cast = builder.cast_impl
+
+    def cast_as_a_gpu_does(value: Any, to: Any) -> Any:
+        if value.dtype.scalar == tl.float32 and to.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(_to_bfloat16(value.data), tl.bfloat16)
+        if value.dtype.scalar == tl.bfloat16 and to.scalar == tl.float32:
+            return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return cast(value, to)
+
+    def check(condition: Any, message: str) -> None:
+        if not np.all(condition.data):
+            raise IndexError(message)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return _rewritten(function)(*args, **kwargs)
+
+    state = dict(vars(builder))
+    scope = interpreter._patch_lang(find)
+    try:
+        options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+        vars(builder).update(cast_impl=cast_as_a_gpu_does, create_assert=check, options=options)
+        scope.set_attr(triton.JITFunction, "__call__", call)
+        for name, member in list(vars(tl.tensor).items()):
+            if isinstance(member, triton.JITFunction):
+                scope.set_attr(tl.tensor, name, lambda *args, _member=member, **kwargs: call(_member, *args, **kwargs))
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        scope.restore()
+        vars(builder).clear()
+        vars(builder).update(state)
+
+
+def interpret(function: Any, types: Sequence[str], programs: int, arguments: Sequence[Any]) -> None:
+    """Runs a kernel on the arguments that a GPU's launcher takes: addresses are integers, and `types` are Triton's."""
+    from triton.runtime import interpreter
+
+    def typed(kind: str, value: Any) -> Any:
+        if kind == "constexpr":
+            return value
+        dtype = tl.str_to_ty(kind, None)
+        return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+    try:
+        with _interpreting():
+            run = interpreter.GridExecutor(_rewritten(function), function.arg_names, (programs,))
+            run(*map(typed, types, arguments))
+    except interpreter.InterpreterError as error:
+        if isinstance(error.__cause__, IndexError):
+            raise IndexError(*error.__cause__.args) from None
+        raise

@@ -1,0 +1,77 @@
+"""What all tests share: a cache folder of their own, the backends as fixtures, and the `--gpu` option."""
+
+import os
+import sys
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="launch on the GPU the kernels that tests would interpret")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
+    config.addinivalue_line("markers", "interpreter: looks into the interpreter, so --gpu leaves it there")
+    if config.getoption("--gpu") and not _has_gpu():
+        raise pytest.UsageError("--gpu needs a GPU, and PyTorch sees none")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs a GPU")
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOPSC_CACHE_DIR", os.environ.get("TOPSC_TEST_CACHE_DIR") or str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TOPSC_BACKEND", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_placed(request):
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--gpu") and not request.node.get_closest_marker("interpreter"):
+            import torch
+            from on_gpu import mirror_interpreted_launches
+
+            mirror_interpreted_launches(patch, torch.device("cuda", torch.cuda.current_device()))
+        yield
+
+
+@pytest.fixture
+def interpreted():
+    """Runs the test's ops as generated kernels."""
+    import topsc
+
+    with topsc.backend("interpret"):
+        yield
+
+
+@pytest.fixture(params=["torch", "interpret"])
+def each_backend(request):
+    import topsc
+
+    with topsc.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def driver():
+    """Runs the test's ops, on CPU tensors, through Triton's compiler and a stand-in driver."""
+    from stand_in import stand_in
+
+    import topsc
+
+    with stand_in() as active, topsc.backend("triton"):
+        yield active
