@@ -183,10 +183,11 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _moved(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`move(*tensors)`, by way of bytes for the 8-bit floats, which many PyTorch kernels lack."""
+    """`move(*tensors)`, on narrow floats as integers: PyTorch's kernels may lack them, or rewrite their NaNs."""
     dtype = tensors[0].dtype
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        return move(*(tensor.view(torch.uint8) for tensor in tensors)).view(dtype)
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        bits = torch.uint8 if dtype.itemsize == 1 else torch.int16
+        return move(*(tensor.view(bits) for tensor in tensors)).view(dtype)
     return move(*tensors)
 
 
