@@ -55,6 +55,11 @@ def is_zero(node: Node) -> bool:
     return literal(node) == 0
 
 
+def keeps_ones(old: Node, new: Node) -> bool:
+    """Whether each literal 1 in the shape is still one. A size that only a condition makes 1 would not broadcast."""
+    return old.shape == new.shape or all(b == 1 for a, b in zip(old.shape, new.shape, strict=True) if a == 1)
+
+
 def repeated_axes(node: Node) -> tuple[int, ...]:
     """The axes along which a broadcast repeats its operand; none for another node."""
     if not isinstance(node, Broadcast):

@@ -114,10 +114,10 @@ def _var(g: Node, y: Reduce) -> Node:
     return mul(_spread(mul(g, div(2, count)), y), sub(y.x, _spread(mean, y)))
 
 
-def peak(x: Node, axes: tuple[int, ...]) -> Node:
-    """What `sumexp` subtracts."""
-    top = Reduce("max", x, axes)
-    return apply("detach", where(apply("lt", apply("abs", top), math.inf), top, 0))
+def _sumexp(g: Node, y: Reduce) -> Node:
+    top = apply("detach", Reduce("max", y.x, y.axes))
+    peak = where(apply("lt", apply("abs", top), math.inf), top, 0)
+    return mul(_spread(g, y), apply("exp", sub(y.x, _spread(peak, y))))
 
 
 REDUCES: dict[str, Callable[[Node, Reduce], Node]] = {
@@ -126,7 +126,7 @@ REDUCES: dict[str, Callable[[Node, Reduce], Node]] = {
     "max": _ties,
     "min": _ties,
     "var": _var,
-    "sumexp": lambda g, y: mul(_spread(g, y), apply("exp", sub(y.x, _spread(peak(y.x, y.axes), y)))),
+    "sumexp": _sumexp,
 }
 
 
@@ -141,7 +141,7 @@ def _concat(g: Node, y: Concat) -> Shares:
     return [Slice(g, y.axis, start, part.shape[y.axis], ONE) for part, start in zip(y.parts, y.offsets, strict=False)]
 
 
-PRIMITIVES: dict[type[Node], Callable[[Node, Any], Shares]] = {
+_PRIMITIVES: dict[type[Node], Callable[[Node, Any], Shares]] = {
     Map: lambda g, y: MAPS[y.op](g, y, *y.args),
     Reduce: lambda g, y: (REDUCES[y.op](g, y),),
     Reshape: lambda g, y: (reshape(g, y.x.shape),),
@@ -153,3 +153,26 @@ PRIMITIVES: dict[type[Node], Callable[[Node, Any], Shares]] = {
     Take: lambda g, y: (Scatter(g, y.index, y.axis, y.x.shape[y.axis]), None),
     Scatter: lambda g, y: (Take(g, y.index, y.axis), None),
 }
+
+
+def shares(g: Node, y: Node) -> list[tuple[Node, Node]]:
+    """The nodes that `y`'s cotangent `g` goes to, each with its share."""
+    if (total := _softmax_total(y)) is not None:
+        return [(total.x, mul(y, sub(g, _spread(Reduce("sum", mul(g, y), total.axes), total))))]
+    pairs = zip(y.operands, _PRIMITIVES[type(y)](g, y), strict=True)
+    return [(operand, share) for operand, share in pairs if share is not None]
+
+
+def _softmax_total(y: Node) -> Reduce | None:
+    """The `sumexp(x)` in `y = exp(x - top) / (sumexp(x) + (top - top))`, where `top` is x's detached maximum.
+
+    That quotient's gradient needs only `y`, and half the arithmetic that its parts' gradients would take.
+    """
+    match y:
+        case Map(
+            "div", (Map("exp", (Map("sub", (x, Broadcast(top))),)), Broadcast(Map("add", (Reduce() as total, poison))))
+        ):
+            is_top = top is apply("detach", Reduce("max", x, total.axes))
+            if is_top and total is Reduce("sumexp", x, total.axes) and poison is sub(top, top):
+                return total
+    return None

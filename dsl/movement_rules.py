@@ -101,6 +101,9 @@ def merge_slices(node: Slice) -> Node | None:
     inner = node.x
     if not isinstance(inner, Slice) or inner.axis != node.axis:
         return None
+    steps = (inner.step.constant, node.step.constant)
+    if None in steps and any(step is not None and step < 0 for step in steps):
+        return None  # the other passes know a flip by its step being a negative literal
     return Slice(inner.x, node.axis, inner.start + node.start * inner.step, node.extent, inner.step * node.step)
 
 

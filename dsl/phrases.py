@@ -22,19 +22,16 @@ from topsc.dsl.graph import (
     Slice,
     Take,
 )
+from topsc.dsl.numerals import AND, ANY, ATOM, COMPARISON, OR, POWER, PRODUCT, SUM, UNARY, Numerals, sides
 from topsc.dsl.offsets import end_of
-from topsc.dsl.reals import FloatSymbol, Formula, Number
-from topsc.dsl.sizes import ZERO, Shape, Size, Symbol, same
-
-ANY, COMPARISON, OR, AND, SUM, PRODUCT, UNARY, POWER, ATOM = range(9)
-"""How strongly an expression holds together."""
+from topsc.dsl.reals import Number
+from topsc.dsl.sizes import ZERO, Shape, product
 
 _INFIX = {
     **{op: (sign, COMPARISON) for op, sign in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items()},
     **{"or": ("|", OR), "and": ("&", AND), "add": ("+", SUM), "sub": ("-", SUM), "pow": ("**", POWER)},
     **{op: (sign, PRODUCT) for op, sign in dict(mul="*", div="/", floordiv="//", mod="%").items()},
 }
-_STRENGTHS = dict(_INFIX.values())
 _PREFIX = {"neg": "-", "not": "~"}
 _NOUNS = {"add": "total", "sub": "difference", "mul": "product", "div": "ratio", "where": "chosen", "neg": "negated"}
 
@@ -64,43 +61,12 @@ class Phrase:
 
 
 class Phrases:
-    """Writes nodes, and notes the builtins that it calls and the `require` lines that its sizes rest on."""
+    """Writes nodes, and notes the builtins that it calls. `fresh` turns a name into one that is free in the text."""
 
-    def __init__(self, symbol_name: Callable[[Symbol], str], float_name: Callable[[FloatSymbol], str]) -> None:
-        self.symbol_name = symbol_name
-        self.float_name = float_name
+    def __init__(self, fresh: Callable[[str], str]) -> None:
         self.builtins = {"minimum", "maximum", *(dtype.name for dtype in DType)}
-        self.requirements: dict[str, None] = {}
-
-    def size(self, size: Size) -> str:
-        if quotient := size.as_quotient():
-            numerator, denominator = (self.number(part, ATOM) for part in quotient)
-            self.requirements[f"require {numerator} % {denominator} == 0"] = None
-        return size.text(self.symbol_name, ("minimum", "maximum"))
-
-    def shape(self, shape: Shape) -> str:
-        return f"[{', '.join(map(self.size, shape))}]"
-
-    def number(self, number: Number, needed: int = ANY) -> str:
-        match number:
-            case bool():
-                return str(number).lower()
-            case FloatSymbol():
-                return self.float_name(number)
-            case Size():
-                text = self.size(number)
-                strength = ATOM if text.isidentifier() or text.isdigit() else SUM
-            case Formula(op, (a, b)) if op in _STRENGTHS:
-                strength = _STRENGTHS[op]
-                left, right = _sides(strength)
-                text = f"{self.number(a, left)} {op} {self.number(b, right)}"
-            case Formula(op, args):
-                self.builtins.add(op)
-                return f"{op}({', '.join(map(self.number, args))})"
-            case _:
-                text = repr(number)
-                strength = UNARY if text.startswith("-") else ATOM
-        return text if strength >= needed else f"({text})"
+        self.numerals = Numerals(fresh, self.builtins)
+        self.size, self.shape, self.number = self.numerals.size, self.numerals.shape, self.numerals.number
 
     def call(self, builtin: str, *args: str | Node | Parts, noun: str = "") -> Phrase:
         self.builtins.add(builtin)
@@ -120,7 +86,9 @@ class Phrases:
             case Permute(x, axes):
                 return self.call("permute", x, str(list(axes)), noun="permuted")
             case Broadcast(x, shape):
-                return self.call("broadcast", _without_leading_ones(x), self.shape(shape), noun="repeated")
+                return self.call(
+                    "broadcast", self.fitted(_without_leading_ones(x), shape), self.shape(shape), noun="repeated"
+                )
             case Slice():
                 return self.sliced(node)
             case Pad(x, axis, start, extent, step):
@@ -144,14 +112,11 @@ class Phrases:
         return phrase if dtype is node.dtype else self.call("promote", phrase.parts, str(node.dtype), noun="filled")
 
     def fitted(self, node: Node, shape: Shape, strength: int = ANY, but: int | None = None) -> Parts:
-        """The node, reshaped where only a condition of the op makes its shape agree: in a spec, names are rigid."""
-        pairs = enumerate(zip(node.shape[::-1], shape[::-1], strict=False), 1)
-        wanted = [
-            own if own == 1 or len(shape) - back == but or same(own, size) else size for back, (own, size) in pairs
-        ]
-        if tuple(wanted[::-1]) == node.shape:
-            return [Operand(node, strength)]
-        return self.call("reshape", node, self.shape(tuple(wanted[::-1]))).parts
+        """The node, whose axes other than `but` are 1 or as in `shape`."""
+        for back, (own, extent) in enumerate(zip(node.shape[::-1], shape[::-1], strict=False), 1):
+            if own != 1 and len(shape) - back != but:
+                self.numerals.equate(own, extent)
+        return [Operand(node, strength)]
 
     def mapped(self, node: Map) -> Phrase:
         shown = _implicit(node)
@@ -163,7 +128,7 @@ class Phrases:
         noun = _NOUNS.get(node.op, "mask" if node.dtype is DType.bool else f"{node.op}_value")
         if node.op in _INFIX:
             sign, strength = _INFIX[node.op]
-            left, right = _sides(strength)
+            left, right = sides(strength)
             return Phrase([*operand(0, left), f" {sign} ", *operand(1, right)], strength, noun)
         if node.op in _PREFIX:
             return Phrase([_PREFIX[node.op], *operand(0, POWER)], UNARY, noun)
@@ -176,6 +141,7 @@ class Phrases:
             return self.reduced(x)
         if moves is not None and len(moves) == len(x.shape):
             return _indexed(x, ["None" if extent == 1 else ":" for extent in node.shape], "unsqueezed")
+        self.numerals.equate(product(x.shape), product(node.shape))
         return self.call("reshape", x, self.shape(node.shape), noun="reshaped")
 
     def reduced(self, node: Reduce, *options: str) -> Phrase:
@@ -204,13 +170,6 @@ def _part(item: str | Node) -> str | Operand:
 
 def _separated(items: Sequence[Parts]) -> Parts:
     return [part for item in items for part in (", ", *item)][1:]
-
-
-def _sides(strength: int) -> tuple[int, int]:
-    """How strongly the left and right operands of an operator must hold together."""
-    if strength == POWER:
-        return ATOM, UNARY
-    return (SUM, SUM) if strength == COMPARISON else (strength, strength + 1)
 
 
 def _indexed(x: Node, entries: list[str], noun: str) -> Phrase:

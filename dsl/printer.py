@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from topsc.dsl.algebra import unused_name
 from topsc.dsl.graph import Graph, Input, Node, Output
-from topsc.dsl.phrases import ATOM, Operand, Phrase, Phrases
-from topsc.dsl.reals import FloatSymbol
-from topsc.dsl.sizes import Opaque, Size, Symbol
+from topsc.dsl.numerals import ATOM
+from topsc.dsl.phrases import Operand, Phrase, Phrases
+from topsc.dsl.sizes import Opaque, Size
 
 _WIDTH = 120
 _LONGEST_INLINED = 72
@@ -55,30 +55,19 @@ class _Printer:
         self.taken = set(builtins)
         self.name = unused_name(_identifier(graph.name), set(builtins))
         self.tensors = {node.name: self.fresh(node.name) for node in graph.inputs}
-        self.symbols: dict[str, str] = {}
-        self.floats: dict[str, str] = {}
-        self.phrases = Phrases(self.symbol_name, self.float_name)
+        self.phrases = Phrases(self.fresh)
+        self.numerals = self.phrases.numerals
 
     def fresh(self, name: str) -> str:
         return unused_name(_identifier(name), self.taken)
 
-    def symbol_name(self, symbol: Symbol) -> str:
-        if symbol.name not in self.symbols:
-            self.symbols[symbol.name] = self.fresh(symbol.name)
-        return self.symbols[symbol.name]
-
-    def float_name(self, symbol: FloatSymbol) -> str:
-        if symbol.name not in self.floats:
-            self.floats[symbol.name] = self.fresh(symbol.name)
-        return self.floats[symbol.name]
-
     def listing(self) -> Listing:
         inputs = self.graph.inputs
-        parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.phrases.shape(x.shape)}" for x in inputs]
+        parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numerals.declared(x.shape)}" for x in inputs]
         body = self.body()
         solved = _solved([extent for node in inputs for extent in node.shape])
-        ints = {name: symbol for symbol, name in self.symbols.items() if symbol not in solved}
-        floats = {name: symbol for symbol, name in self.floats.items()}
+        ints = {name: symbol for symbol, name in self.numerals.symbols.items() if symbol not in solved}
+        floats = {name: symbol for symbol, name in self.numerals.floats.items()}
         parameters += [f"{name}: int" for name in ints] + [f"{name}: float" for name in floats]
         head = f"op {self.name}({', '.join(parameters)}) {{"
         if len(head) > _WIDTH:
@@ -115,7 +104,7 @@ class _Printer:
                 written[node] = self.fresh(name or phrase.noun), ATOM
                 lines.append(f"{written[node][0]} = {text}")
         results = ", ".join(self.result(output, written[output.node][0]) for output in outputs)
-        return [*self.phrases.requirements, *lines, f"return {results or '[]'}"]
+        return [*self.numerals.preamble, *lines, f"return {results or '[]'}"]
 
     def in_order(self) -> Iterator[tuple[Node, Phrase]]:
         """The nodes that the text mentions, each after those that its own phrase does."""
@@ -143,14 +132,15 @@ class _Printer:
 
 
 def _solved(extents: list[Size]) -> set[str]:
-    """The symbols that the parameters' shapes determine: each is in turn the one unknown of an axis, and linear in it."""
+    """The symbols that the shapes determine: each is in turn the one unknown of an axis, and is linear there."""
     solved: set[str] = set()
     while True:
         known = len(solved)
         for extent in extents:
+            if extent.as_quotient() or any(isinstance(factor, Opaque) for factor in extent.atoms()):
+                continue
             unknown = [symbol for symbol in extent.symbols() if symbol.name not in solved]
-            plain = not any(isinstance(factor, Opaque) for factor in extent.atoms()) and not extent.as_quotient()
-            if len(unknown) == 1 and plain and all(dict(term).get(unknown[0], 1) == 1 for term, _ in extent.terms):
+            if len(unknown) == 1 and all(dict(term).get(unknown[0], 1) == 1 for term, _ in extent.terms):
                 solved.add(unknown[0].name)
         if len(solved) == known:
             return solved

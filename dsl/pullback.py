@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from topsc.dsl.algebra import broadcast, is_zero, kept_axes, mul, neg, repeated_axes, reshape
-from topsc.dsl.derivatives import PRIMITIVES
+from topsc.dsl.algebra import broadcast, is_zero, keeps_ones, kept_axes, mul, neg, repeated_axes, reshape
+from topsc.dsl.derivatives import shares
 from topsc.dsl.graph import Broadcast, Map, Node, Origin, Reduce, Reshape, reduced_shape, topological
 from topsc.dsl.rewrites import Simplifier
 from topsc.dsl.sums import add_up
@@ -43,12 +43,14 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], wanted: Iterable[Node], simpli
         if not node.operands:
             found[node] = cotangent
             continue
-        for operand, share in zip(node.operands, PRIMITIVES[type(node)](cotangent, node), strict=True):
-            if share is None or operand not in active:
+        for operand, share in shares(cotangent, node):
+            if operand not in active:
                 continue
             if isinstance(node, Broadcast):
                 # A factor taken out of an empty sum could make it NaN. A statistic's own row is then empty as well.
                 share = sweeps.summed(share, repeated_axes(node), _DEEPEST_SPLIT if operand in statistics else 0)
+            if not keeps_ones(operand, share):
+                share = Reshape(share, operand.shape)
             share = simplifier(share, Origin(None, primal.span))
             if not is_zero(share):
                 terms.setdefault(operand, []).append(share)

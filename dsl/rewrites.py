@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from topsc.dsl import arithmetic_rules, movement_rules  # noqa: F401  (importing them fills the table)
-from topsc.dsl.algebra import constant_under
+from topsc.dsl.algebra import constant_under, keeps_ones
 from topsc.dsl.graph import Graph, Input, Node, Origin, topological
 from topsc.dsl.rules import EARLY_RULES, RULES, Rule
 from topsc.dsl.sums import sums_of_pads
@@ -87,7 +87,7 @@ class Simplifier:
     def _rewritten(self, node: Node, table: Mapping[type[Node], list[Rule]]) -> Node | None:
         for rule in table.get(type(node), ()):
             result = rule(node)
-            if result is not None and result is not node and _keeps_ones(node, result):
+            if result is not None and result is not node and keeps_ones(node, result):
                 if self._fired is not None:
                     self._fired.append(rule.__name__)
                 return result
@@ -101,10 +101,5 @@ class Simplifier:
             self.origins[node] = origin
 
 
-def _keeps_ones(old: Node, new: Node) -> bool:
-    """Whether each literal 1 in the shape is still one. A size that only a condition makes 1 would not broadcast."""
-    return old.shape == new.shape or all(b == 1 for a, b in zip(old.shape, new.shape, strict=True) if a == 1)
-
-
 def _keeping_ones(replacements: dict[Node, Node]) -> dict[Node, Node]:
-    return {old: new for old, new in replacements.items() if _keeps_ones(old, new)}
+    return {old: new for old, new in replacements.items() if keeps_ones(old, new)}

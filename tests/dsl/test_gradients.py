@@ -43,12 +43,13 @@ from topsc.dsl.graph import (
     Slice,
     Take,
 )
+from topsc.dsl.rewrites import simplify
 from topsc.dsl.sizes import ONE, running_sums, symbol
 
 x, y = tensor("x", M, N), tensor("y", M, N)
 index = tensor("index", M, K, dtype=DType.i64)
 HARD = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, -2.5, math.inf, -math.inf, math.nan]
-UNARY = "neg abs sign floor exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid".split()
+UNARY = ["neg", "abs", "sign", "floor", *sorted(FLOAT_ONLY - {"div"})]
 BINARY = {op: getattr(torch, op) for op in ["add", "sub", "mul", "div", "pow", "maximum", "minimum"]}
 BINARY |= {"mod": torch.remainder, "floordiv": lambda a, b: torch.div(a, b, rounding_mode="floor")}
 
@@ -149,6 +150,17 @@ def test_movement_matches_pytorch(name):
     node, reference = MOVES[name]
     graph = graph_of(apply("sin", node))
     check(graph, lambda *args: reference(*args).sin(), random_inputs(graph))
+
+
+def test_a_size_that_only_a_condition_makes_one_is_still_spread():
+    graph = graph_of(Concat((tensor("once", K, N), Reduce("sum", x, (0,))), 1))
+    values = SIZES | {"K": 1}
+    check(graph, lambda once, a: torch.cat([once, a.sum(0, True)], 1), random_inputs(graph, values), 2, values)
+
+
+def test_a_flip_then_a_step_of_unknown_sign_is_still_a_flip():
+    graph = simplify(graph_of(cut(cut(x, 1, N - 1, N, -1), 1, 0, K, symbol("step", "signed"))))
+    check(graph, lambda a: a.flip(1)[:, ::2], random_inputs(graph), 2, SIZES | {"step": 2})
 
 
 def test_a_casts_gradient_is_not_rounded():
