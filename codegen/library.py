@@ -1,0 +1,152 @@
+"""Functions that kernels call, as source. They use only `tl`, since libdevice does not run in the interpreter."""
+
+import re
+from collections.abc import Iterable
+
+_SOURCE = '''
+def tanh(x):
+    """The series near 0, where the closed form cancels."""
+    s = x * x
+    near = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.09, near, 1 - 2 / (tl.exp(2 * x) + 1))
+
+def tanh_f64(x):
+    e = expm1_f64(-2 * tl.abs(x))
+    return tl.where(x < 0, e, -e) / (e + 2)
+
+def expm1(x):
+    """The series near 0, where the closed form cancels."""
+    near = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
+    return tl.where(tl.abs(x) < 0.4, near, tl.exp(x) - 1)
+
+def expm1_f64(x):
+    """Dividing by log(e) in place of x cancels the error of rounding e."""
+    e = tl.exp(x)
+    return tl.where(e == 1, x, tl.where(tl.abs(x) < 1, (e - 1) * x / tl.log(e), e - 1))
+
+def log1p(x):
+    """Dividing by the sum less 1 in place of x cancels the error of rounding the sum."""
+    u = 1 + x
+    return tl.where(u == 1, x, tl.where(tl.abs(x) < 0.5, tl.log(u) * x / (u - 1), tl.log(u)))
+
+def power(x, y):
+    size = tl.exp(y * tl.log(tl.abs(x)))
+    size = tl.where((y == 0) | ((tl.abs(x) == 1) & ((x == 1) | (y == y))), 1, size)
+    whole = tl.floor(y) == y
+    odd = whole & (tl.floor(y * 0.5) != y * 0.5)
+    negative = (x < 0) | (1 / x < 0)
+    size = tl.where(negative & odd, -1.0 * size, size)
+    return tl.where((x < 0) & (x > float("-inf")) & ~whole, float("nan"), size)
+
+def integer_power(x, y):
+    """By squaring. Under a negative power only 1 and -1 leave anything."""
+    x, y = tl.broadcast(x.to(tl.int64), y.to(tl.int64))
+    result, square, bits = x * 0 + 1, x, tl.abs(y)
+    bit = 0
+    while bit < 63:
+        result = tl.where((bits & 1) == 1, result * square, result)
+        square *= square
+        bits >>= 1
+        bit += 1
+    return tl.where((y < 0) & (tl.abs(x) != 1), 0, result)
+
+def floor_mod(a, b):
+    """The remainder that has the sign of b."""
+    r = a % b
+    return tl.where((r != 0) & ((r < 0) != (b < 0)), r + b, r)
+
+def floor_divide(a, b):
+    r = a % b
+    return tl.where((r != 0) & ((r < 0) != (b < 0)), a // b - 1, a // b)
+
+def float_floor_divide(a, b):
+    """Dividing what the remainder leaves keeps the quotient in step with it."""
+    quotient = tl.floor((a - a % b) / b + 0.5)
+    quotient = tl.where((a % b != 0) & ((a % b < 0) != (b < 0)), quotient - 1, quotient)
+    return tl.where(b == 0, a / b, quotient)
+
+def mix_bits(h):
+    h = (h ^ (h >> 16)) * 0x7FEB352D
+    h = (h ^ (h >> 15)) * tl.full([], 0x846CA68B, tl.uint32)
+    return h ^ (h >> 16)
+
+def uniform(seed, counter):
+    """A hash of two 64-bit integers, as a float in [0, 1)."""
+    h = mix_bits(counter.to(tl.uint32) ^ seed.to(tl.uint32))
+    high = (counter >> 32).to(tl.uint32) * tl.full([], 0x9E3779B9, tl.uint32)
+    h = mix_bits(h + (high ^ (seed >> 32).to(tl.uint32)))
+    return (h >> 8).to(tl.float32) * (1 / 16777216)
+
+def from_f8e5m2(bits):
+    return (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+
+def from_f8e4m3(bits):
+    """Shifted into an f16, the value is 256 times too small."""
+    wide = bits.to(tl.uint16)
+    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
+    return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256)
+
+def to_f8(x, FRACTION: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr):
+    """The bits of the nearest 8-bit float, ties to even. A subnormal is rounded by adding a float with its spacing."""
+    bits = x.to(tl.int32, bitcast=True)
+    size = tl.minimum(bits & 0x7FFFFFFF, 0x7F800000)
+    rounded = (size + ((1 << (22 - FRACTION)) - 1) + ((size >> (23 - FRACTION)) & 1)) >> (23 - FRACTION)
+    normal = tl.minimum(rounded - ((127 - BIAS) << FRACTION), LARGEST)
+    subnormal = (tl.abs(x) + (1 << (24 - BIAS - FRACTION))).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x != x, 0x7F, tl.where(size < ((128 - BIAS) << 23), subnormal, normal))
+    return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+
+def multiply(a, b):
+    return a * b
+
+def max_or_nan(x, axis: tl.constexpr):
+    """tl.max alone drops NaN."""
+    return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
+
+def min_or_nan(x, axis: tl.constexpr):
+    """tl.min alone drops NaN."""
+    return tl.min(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
+
+def moments_add(count, mean, spread, x, live):
+    """Welford's step. The spread is the sum of squared distances from the mean."""
+    count += tl.where(live, 1, 0)
+    distance = tl.where(live, x - mean, 0)
+    step = distance / tl.maximum(count, 1)
+    return count, mean + step, spread + distance * (distance - step)
+
+def moments_fold(count, mean, spread, axis: tl.constexpr):
+    total = tl.sum(count, axis)
+    centre = tl.sum(count * mean, axis) / tl.maximum(total, 1)
+    distance = tl.where(count > 0, mean - tl.expand_dims(centre, axis), 0)
+    return total, centre, tl.sum(spread + count * distance * distance, axis)
+
+def moments_merge(count, mean, spread, count_b, mean_b, spread_b):
+    share = count_b / tl.maximum(count + count_b, 1)
+    distance = mean_b - mean
+    return count + count_b, mean + distance * share, spread + spread_b + count * share * distance * distance
+
+def finite_or_zero(x):
+    return tl.where(tl.abs(x) < float("inf"), x, 0)
+
+def sumexp_merge(peak, total, peak_b, total_b):
+    """Each total is a sum of exp(x - peak)."""
+    top = tl.maximum(peak, peak_b, propagate_nan=tl.PropagateNan.ALL)
+    shift = finite_or_zero(top)
+    return top, total * tl.exp(peak - shift) + total_b * tl.exp(peak_b - shift)
+
+def sumexp_fold(peak, total, axis: tl.constexpr):
+    top = max_or_nan(peak, axis)
+    return top, tl.sum(total * tl.exp(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
+'''
+
+HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
+
+
+def helper_sources(names: Iterable[str]) -> list[str]:
+    """These functions and those that they call, in a fixed order."""
+    needed, pending = set(), list(names)
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed.add(name)
+            pending += [word for word in re.findall(r"(?<![.\w])(\w+)\(", HELPERS[name]) if word in HELPERS]
+    return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in needed]

@@ -1,0 +1,319 @@
+"""The block-size rule: how large a tile is, which loops it covers at once, and how many programs share a reduction.
+
+Blocks follow the innermost and the reduced extents only, so that a new batch size or length needs no new kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from topsc.codegen.bodies import Body, Dim, Sweep, Task
+from topsc.codegen.filling import Filling, Hole
+from topsc.codegen.target import Target
+from topsc.dsl.facts import Facts
+from topsc.dsl.sizes import ONE, Size, maximum, minimum, product, total
+
+ACCESS_BYTES = 16  # what one thread moves in one instruction
+LINE_BYTES = 128
+SHORT_COLUMN = 16  # a strided reduction up to this long is a plain loop
+PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unless the chip would stand idle
+RESIDENT_WARPS = 32  # for each processor, in a split reduction
+
+
+@dataclass(eq=False)
+class Group:
+    """Programs with one body, which share its code and its tiling."""
+
+    body: Body
+    fillings: list[Filling]
+
+    def values(self, hole: Size) -> tuple[Size, ...]:
+        return tuple(filling.value(hole) for filling in self.fillings)
+
+    def add(self, values: list[Size], meaning: Hole) -> Size:
+        """A new hole, with a value for each program."""
+        return [filling.add(value, meaning) for filling, value in zip(self.fillings, values, strict=True)][0]
+
+
+@dataclass(eq=False)
+class Tiling:
+    """A `covered` dim fits in one block, and an `exact` one needs no mask.
+
+    `parts` programs share the loop over the `chunked` outer dims, or, in a spread body, the loops that only store.
+    """
+
+    group: Group
+    warps: int
+    blocks: dict[Dim, int] = field(default_factory=dict)
+    covered: set[Dim] = field(default_factory=set)
+    exact: set[Dim] = field(default_factory=set)
+    chunked: Sweep = ()
+    parts: Size | None = None
+
+    def is_tiled(self, dim: Dim) -> bool:
+        return self.blocks[dim] > 1 or dim in self.covered
+
+    @property
+    def grid(self) -> Sweep:
+        """The dims whose blocks go to different programs."""
+        return tuple(d for d in self.group.body.dims if d.outer and d not in self.covered and d not in self.chunked)
+
+    def loops(self, sweep: Sweep) -> list[Sweep]:
+        """A sweep's loops, outermost first. A column keeps one running total, so the dims that it keeps go outside."""
+        looped = [dim for dim in sweep if dim not in self.covered]
+        columns = [task for task in self.group.body.columns if task.terms[0][0] == sweep]
+        kept = tuple(dim for dim in looped if any(dim not in task.reduced for task in columns))
+        return [loop for loop in (kept, tuple(dim for dim in looped if dim not in kept)) if loop]
+
+    def unsummed(self, task: Task) -> Sweep:
+        """The reduced dims whose blocks each give a column a partial result of their own."""
+        apart = [dim for loop in self.loops(task.terms[0][0]) if not task.reduced.issuperset(loop) for dim in loop]
+        return tuple(dim for dim in (*self.grid, *apart) if dim in task.reduced)
+
+    def count(self, filling: Filling, dims: Sweep) -> Size:
+        """How many blocks these dims have."""
+        return product(filling.value(d.extent).ceildiv(self.blocks[d]) for d in dims if d not in self.covered)
+
+    def programs(self, filling: Filling) -> Size:
+        return self.count(filling, self.grid) * (ONE if self.parts is None else filling.value(self.parts))
+
+    def shares(self, filling: Filling, task: Task) -> Size:
+        """How many partial results a column task writes for each kept element."""
+        return self.count(filling, self.unsummed(task)) * (ONE if self.parts is None else filling.value(self.parts))
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << max(0, number - 1).bit_length()
+
+
+class Tiler:
+    """Says how many warps a group would like; then, given its launch's, chooses the blocks."""
+
+    def __init__(self, group: Group, facts: Facts, target: Target) -> None:
+        self.group, self.body, self.facts, self.target = group, group.body, facts, target
+        body = self.body
+        self.itemsize = min((access.dtype.itemsize for access in body.data), default=4)
+        # A tile of the target's size gives each thread of four warps eight elements, or sixteen single bytes.
+        self.per_warp = max(1, target.tile // 4) * (2 if self.itemsize == 1 else 1)
+        self.outer_lanes = [dim for dim in body.dims if dim.outer and dim.lane]
+        self.reducing = [sweep for task in body.tasks if task.reduces for sweep, _ in task.terms if sweep]
+        self.along_lane = any(dim.lane for sweep in self.reducing for dim in sweep)
+
+    def _extents(self, dim: Dim) -> list[Size]:
+        return list(dict.fromkeys(self.group.values(dim.extent)))
+
+    def _at_most(self, dim: Dim, limit: int) -> bool:
+        """Whether a dim's mean extent is within a limit: sizes that a split deals out anew keep their mean."""
+        values = self.group.values(dim.extent)
+        return self.facts.at_most(total(values), limit * len(values))
+
+    def _covering(self, dim: Dim, limit: int) -> int | None:
+        """The least block, up to `limit`, that holds a dim whole in every program."""
+        extents = self._extents(dim)
+        longest = max(extents, key=self.facts.peek)
+        block = min(limit, _power_of_two(self.facts.peek(longest)))
+        if not all(self.facts.at_most(extent, block) for extent in (longest, *extents)):
+            return None
+        self.facts.at_most(longest, block // 2)  # so that a shorter row gets a plan of its own
+        return block
+
+    def _fitting(self, dim: Dim, limit: int) -> int:
+        """The least block, up to `limit`, that holds a dim's mean extent."""
+        block = limit
+        while block > 1 and self._at_most(dim, block // 2):
+            block //= 2
+        return block
+
+    def _is_steady(self, dim: Dim) -> bool:
+        """Whether a dim's extent is an innermost size of the model, and not one that changes from call to call."""
+        extents = self._extents(dim)
+        dealt = any(symbol.kind == "entry" for symbol in extents[0].symbols())
+        return len(extents) == 1 and not dealt and len(self.group.fillings[0].loops[dim.vars[0]]) == 1
+
+    @cached_property
+    def held(self) -> dict[Dim, int] | None:
+        """The blocks that keep the reduced rows in registers, if that is worth doing and they fit."""
+        body, limit = self.body, self.target.row
+        reused = any(sweep and task.stage for task in body.tasks for sweep, _ in task.terms)
+        if not self.reducing or body.finishing or not (self.along_lane or reused):
+            return None
+        blocks = {dim: self._covering(dim, 2 * limit) for sweep in self.reducing for dim in sweep}
+        held = {dim: block for dim, block in blocks.items() if block is not None}
+        if len(held) < len(blocks):
+            return None
+        # Each weight, operand and running total takes a register for each element of the row.
+        live = sum(math.prod(held.get(dim, 1) for dim in body.spanned(read)) * read.ways for read in body.reads)
+        live += sum(math.prod(held[dim] for dim in task.terms[0][0]) for task in body.columns)
+        lanes = 1 if self.along_lane or not self.outer_lanes else max(1, min(limit, 32) // self.itemsize)
+        row = self._row(held) * lanes
+        return held if (row <= limit and live * lanes <= 8 * limit) or (row <= 2 * limit >= live * lanes / 2) else None
+
+    def _row(self, blocks: dict[Dim, int]) -> int:
+        rows = ([math.prod(blocks[dim] for dim in sweep) for sweep, _ in task.terms] for task in self._reductions)
+        return max(map(sum, rows))
+
+    def _unit(self, blocks: dict[Dim, int]) -> int:
+        """The smallest of the large segments of a row."""
+        sizes = [math.prod(blocks[dim] for dim in sweep) for sweep in self.reducing]
+        return min(size for size in sizes if 4 * size > max(sizes))
+
+    @property
+    def _reductions(self) -> list[Task]:
+        return [task for task in self.body.tasks if task.reduces]
+
+    @cached_property
+    def _has_long_loop(self) -> bool:
+        rows = [dim for sweep in self.reducing for dim in sweep]
+        return self.body.finishing or self.along_lane or not all(self._at_most(dim, SHORT_COLUMN) for dim in rows)
+
+    @cached_property
+    def _is_light(self) -> bool:
+        return sum(access.ways for access in self.body.data) + 2 * len(self._reductions) <= 2
+
+    def wanted_warps(self) -> int:
+        if self.held is not None:
+            row, unit = self._row(self.held), self._unit(self.held)
+            if not self.along_lane and self.outer_lanes:
+                row = unit = min(self.target.row, row * LINE_BYTES // self.itemsize)
+            if (
+                unit == 2 * self.per_warp == row
+            ):  # two warps take one row; four would take two, each thread half a weight
+                return 2
+            return min(16, max(4, min(_power_of_two(row), 2 * unit) // (2 * self.per_warp)))
+        if self.reducing and self._has_long_loop:
+            tall = not self.along_lane and not self.body.finishing and len(self._reductions) == 1
+            return 16 if tall and not self._at_most(self.reducing[0][0], self.target.row // 16) else 8
+        return 8 if len(self.outer_lanes) > 1 else 4
+
+    def tile(self, warps: int, bodies: int) -> Tiling:
+        """`bodies` counts the programs that fill the chip together with this group's."""
+        tiling = Tiling(self.group, warps)
+        least = warps * self.per_warp
+        if self.held is not None:
+            room = self._tile_held(tiling, self.held, least)
+        elif self.reducing and self._has_long_loop:
+            room = self._tile_looped(tiling, least * (2 if len(self.body.data) <= 3 else 1))
+        else:
+            room = self._tile_flat(tiling, least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
+        columns = self.body.columns
+        if columns and not any(
+            d not in t.reduced for t in columns for loop in tiling.loops(t.terms[0][0]) for d in loop
+        ):
+            outer = [dim for dim in self.body.dims if dim.outer and dim not in tiling.covered]
+            tiling.chunked = tuple(dim for dim in outer if all(dim in task.reduced for task in columns))
+        rest = [dim for dim in self.body.dims if dim.outer and not dim.lane]
+        tiling.blocks |= dict.fromkeys(rest, 1)
+        if rest:
+            tiling.blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
+        if tiling.chunked or self.body.spread:
+            parts = [self._parts(tiling, filling, bodies) for filling in self.group.fillings]
+            tiling.parts = self.group.add(parts, Hole("parts"))
+        for dim, block in tiling.blocks.items():
+            extents = self._extents(dim)
+            if block == 1 and dim not in tiling.covered:
+                tiling.exact.add(dim)
+            elif dim in tiling.covered and (len(extents) == 1 or all(n.constant is not None for n in extents)):
+                tiling.exact |= {dim} if all(self.facts.equal(n, block) for n in extents) else set()
+            elif dim not in tiling.covered and len(extents) == 1:
+                steady = dim.lane and self._is_steady(dim)
+                tiling.exact |= (
+                    {dim} if extents[0] % block == 0 or (steady and self.facts.divides(block, extents[0])) else set()
+                )
+        return tiling
+
+    def _set_lane(self, tiling: Tiling, dim: Dim, limit: int) -> int:
+        """The longest block, up to `limit`, that leaves few lanes idle."""
+        short = min(limit, 2 * LINE_BYTES // self.itemsize)
+        if self._is_steady(dim):
+            block = self._fitting(dim, limit)
+            (extent,) = self._extents(dim)
+            while block > short and not self.facts.at_most(extent.ceildiv(block) * block * 4, extent * 5):
+                block //= 2
+            if self.facts.at_most(extent, block):
+                tiling.covered.add(dim)
+        elif len(self._extents(dim)) > 1:
+            block = max(self._fitting(dim, 4 * limit) // 4, self._fitting(dim, short // 2 or 1))
+        else:
+            innermost = self.group.fillings[0].loops[dim.vars[0]][-1].extent
+            tiny = self.facts.at_most(innermost, short // 4) and self._at_most(dim, short // 4)
+            block = max(1, short // 4) if tiny else short if self._at_most(dim, 4 * limit) else limit
+        tiling.blocks[dim] = block
+        return block
+
+    def _set_sweeps(self, tiling: Tiling, room: int) -> int:
+        """Gives the row dims that have no block yet what `room` allows, and returns the largest sweep's elements."""
+        for sweep in self.body.sweeps:
+            for dim in reversed(sweep):
+                if dim not in tiling.blocks:
+                    left = max(1, room // math.prod(tiling.blocks.get(other, 1) for other in sweep))
+                    tiling.blocks[dim] = self._set_lane(tiling, dim, left) if dim.lane else left
+        return max((math.prod(tiling.blocks[dim] for dim in sweep) for sweep in self.body.sweeps), default=1)
+
+    def _set_outer_lanes(self, tiling: Tiling, limit: int) -> int:
+        taken = 1
+        for dim in reversed(self.outer_lanes):
+            taken *= self._set_lane(tiling, dim, max(1, limit // taken))
+        return taken
+
+    def _tile_held(self, tiling: Tiling, held: dict[Dim, int], least: int) -> int:
+        tiling.blocks |= held
+        tiling.covered |= set(held)
+        row, unit = self._row(held), self._unit(held)
+        most = max(self.target.row // row, 1 if self.along_lane else 32 // self.itemsize)
+        lanes = self._set_outer_lanes(
+            tiling, min(_power_of_two(most + 1) // 2, max(least // unit, LINE_BYTES // self.itemsize))
+        )
+        unit = max(unit, self._set_sweeps(tiling, max(least // lanes, unit)) // 4)
+        rows = max(1, least // (unit * lanes))
+        if rows == 4 and len(self.body.data) < len(self.body.reads) + len(self.body.writes) and row == unit:
+            return 8  # with four rows, the loads of weights would be both large and narrow
+        return min(rows, _power_of_two(4 * least // (row * lanes) + 1) // 2)
+
+    def _tile_looped(self, tiling: Tiling, room: int) -> int:
+        limit = LINE_BYTES // self.itemsize
+        if self.body.finishing and self.outer_lanes and not self.body.spread:
+            limit //= 4  # few columns are left, so take the narrowest that use whole sectors
+        lanes = self._set_outer_lanes(tiling, min(limit, room))
+        for sweep in self.reducing:
+            for dim in sweep:
+                if dim.lane and self.body.finishing:
+                    tiling.blocks[dim] = max(1, min(room // lanes, self.target.tile // 4))
+        return room // (lanes * self._set_sweeps(tiling, room // lanes))
+
+    def _tile_flat(self, tiling: Tiling, room: int) -> int:
+        body, lanes = self.body, self.outer_lanes
+        has_rest = any(dim.outer and not dim.lane for dim in body.dims)
+        if len(lanes) > 1:  # a transpose: as square as the extents allow
+            first = self._fitting(lanes[0], 1 << (room.bit_length() - 1) // 2)
+            tiling.blocks[lanes[1]] = self._fitting(lanes[1], max(1, room // first))
+            tiling.blocks[lanes[0]] = self._fitting(lanes[0], max(1, room // tiling.blocks[lanes[1]]))
+            tiling.blocks |= dict.fromkeys(lanes[2:], 1)
+        elif lanes and not has_rest:
+            tiling.blocks[lanes[0]] = room
+        elif lanes:
+            keeps_lane = any(lanes[0] not in task.reduced for task in body.columns)
+            block = self._set_lane(tiling, lanes[0], max(1, room // 8) if keeps_lane else room)
+            if len(body.data) < len(body.reads) and room // 8 < block < room:
+                tiling.covered.clear()  # with two or four rows, the loads of weights would be both large and narrow
+                self._set_lane(tiling, lanes[0], max(1, room // 8))
+        taken = math.prod(tiling.blocks[dim] for dim in lanes)
+        row_lanes = any(dim.lane for sweep in body.sweeps for dim in sweep)
+        return room // (taken * self._set_sweeps(tiling, max(1, room // taken) if row_lanes or body.spread else 1))
+
+    def _parts(self, tiling: Tiling, filling: Filling, bodies: int) -> Size:
+        """Enough programs to fill the chip, and no more than there are blocks, or than keep the partial results small."""
+        body, target = self.body, self.target
+        others = maximum(tiling.count(filling, tiling.grid) * bodies, 1)
+        parts = (ONE * (target.processors * max(1, RESIDENT_WARPS // tiling.warps))) // others
+        if body.spread:
+            blocks = ONE
+            for sweep in body.sweeps:
+                blocks = maximum(blocks, tiling.count(filling, sweep))
+            return maximum(minimum(parts, blocks), 1)
+        reduced = product(filling.value(dim.extent) for dim in body.dims if all(dim in t.reduced for t in body.columns))
+        data = sum(access.dtype.itemsize * access.ways for access in body.data)
+        partial = sum(task.write.dtype.itemsize for task in body.columns if task.write)
+        affordable = maximum(reduced * data // (partial * PARTIALS_SHARE), (ONE * target.processors).ceildiv(others))
+        return maximum(minimum(minimum(maximum(parts, 1), affordable), tiling.count(filling, tiling.chunked)), 1)
