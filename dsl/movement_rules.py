@@ -22,7 +22,7 @@ from topsc.dsl.algebra import (
 )
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Broadcast, Concat, Iota, Node, Pad, Permute, Reshape, Scatter, Slice
-from topsc.dsl.offsets import Offsets, end_of
+from topsc.dsl.offsets import Offsets
 from topsc.dsl.rules import rewrites
 from topsc.dsl.sizes import ONE, ZERO, Size, total
 
@@ -127,6 +127,11 @@ class _Boundaries:
         self.order = Offsets()
         self.guesses = [self.order.guess(offset) for offset in offsets]
 
+    def snapped(self, position: Size) -> Size:
+        """The position, in the form of the boundary that it equals, if there is one."""
+        nearest = self.offsets[min(bisect_left(self.guesses, self.order.guess(position)), len(self.offsets) - 1)]
+        return nearest if self.order.equal(position, nearest) else position
+
     def around(self, start: Size, end: Size) -> tuple[int, int] | None:
         """The numbers of the boundaries that most closely enclose a window, if the forms show them."""
         first, last = self.exact.get(start), self.exact.get(end)
@@ -155,20 +160,21 @@ def _from_parts(node: Slice, joined: Concat) -> Node | None:
         return None
     if joined not in _BOUNDARIES:
         _BOUNDARIES[joined] = _Boundaries(joined.offsets)
-    end = end_of(node.start, (node.extent - 1) * node.step + 1)
-    found = _BOUNDARIES[joined].around(node.start, end)
+    boundaries = _BOUNDARIES[joined]
+    start, end = map(boundaries.snapped, (node.start, node.start + (node.extent - 1) * node.step + 1))
+    found = boundaries.around(start, end)
     if found is None:
         return None
     (first, last), offsets, axis = found, joined.offsets, node.axis
     parts = list(joined.parts[first:last])
-    if node.step == 1 and node.start == offsets[first] and end == offsets[last]:
+    if node.step == 1 and start == offsets[first] and end == offsets[last]:
         return Concat(tuple(parts), axis)
     if len(parts) == 1:
-        return Slice(parts[0], axis, node.start - offsets[first], node.extent, node.step)
+        return Slice(parts[0], axis, start - offsets[first], node.extent, node.step)
     if node.step != 1:
         return None
-    if node.start != offsets[first]:
-        skipped = node.start - offsets[first]
+    if start != offsets[first]:
+        skipped = start - offsets[first]
         parts[0] = Slice(parts[0], axis, skipped, parts[0].shape[axis] - skipped, ONE)
     if end != offsets[last]:
         parts[-1] = Slice(parts[-1], axis, ZERO, end - offsets[last - 1], ONE)
@@ -250,7 +256,7 @@ def join_constants(node: Concat) -> Node | None:
     for part in node.parts[1:]:
         constant = constant_under(part)
         if constant is not None and constant is constant_under(parts[-1]):
-            extent = end_of(parts[-1].shape[node.axis], part.shape[node.axis])
+            extent = total([parts[-1].shape[node.axis], part.shape[node.axis]])
             parts[-1] = full(with_extent(part.shape, node.axis, extent), constant.value, node.dtype)
         else:
             parts.append(part)
@@ -261,10 +267,12 @@ def join_constants(node: Concat) -> Node | None:
 def rejoin_slices(node: Concat) -> Node | None:
     """concat(x[a:b], x[b:c]) = x[a:c]."""
 
+    order = Offsets()
+
     def follows(a: Node, b: Node) -> bool:
         if not (isinstance(a, Slice) and isinstance(b, Slice) and a.x is b.x and a.axis == b.axis == node.axis):
             return False
-        return a.step == b.step and b.start in (a.start + a.extent * a.step, end_of(a.start, a.extent * a.step))
+        return a.step == b.step and order.equal(b.start, a.start + a.extent * a.step)
 
     def joined(run: list[Node]) -> Node:
         first = run[0]

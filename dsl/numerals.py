@@ -21,6 +21,10 @@ def sides(strength: int) -> tuple[int, int]:
     return (SUM, SUM) if strength == COMPARISON else (strength, strength + 1)
 
 
+def _groups(size: Size) -> list[Opaque]:
+    return [factor for factor in size.atoms() if isinstance(factor, Opaque) and factor.op == "group"]
+
+
 class Numerals:
     """`fresh` turns a name into one that is free in the text. `builtins` collects the builtins that the text calls."""
 
@@ -82,11 +86,10 @@ class Numerals:
 
     @staticmethod
     def _long_sums(size: Size) -> list[Opaque]:
-        groups = (factor for factor in size.atoms() if isinstance(factor, Opaque) and factor.op == "group")
-        return [factor for factor in groups if len(factor.args[0].terms) > _LONGEST_GROUP]
+        return [group for group in _groups(size) if len(group.args[0].terms) > _LONGEST_GROUP or _groups(group.args[0])]
 
     def _name_long_sums(self, size: Size) -> None:
-        """Each running sum holds the one before it, so writing them out would take quadratic space."""
+        """Running sums share their groups, so writing them out would take quadratic space."""
         pending = self._long_sums(size)
         while pending:
             group = pending[-1]

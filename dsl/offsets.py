@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from topsc.dsl.sizes import Atom, Opaque, Size, atom, total
+from topsc.dsl.sizes import Atom, Opaque, Size, atom
 
 _TYPICAL_SIZE = 720_720  # has many divisors, so that exact divisions stay exact
-
-
-def end_of(start: Size, extent: Size) -> Size:
-    """`start + extent`, in the form that `running_sums` gives the next offset."""
-    return total([start, extent])
 
 
 class Offsets:
@@ -30,21 +25,27 @@ class Offsets:
 
     def ordered(self, low: Size, high: Size) -> bool:
         """Whether `low <= high` for all values of the symbols."""
-        gap = high - low
-        self._learn(gap)
-        while not gap.is_nonnegative:
+        return any(gap.is_nonnegative for gap in self._forms(high - low))
+
+    def equal(self, a: Size, b: Size) -> bool:
+        """Whether `a == b` for all values of the symbols."""
+        return a == b or (self.guess(a) == self.guess(b) and any(gap == 0 for gap in self._forms(a - b)))
+
+    def _forms(self, size: Size) -> Iterator[Size]:
+        """The size, with more and more of its groups opened. The outermost go first, as what they hold may cancel."""
+        self._learn(size)
+        while True:
+            yield size
             groups = [
                 (self._depths[factor], factor, coefficient)
-                for monomial, coefficient in gap.terms
+                for monomial, coefficient in size.terms
                 for factor, power in monomial
                 if len(monomial) == power == 1 and isinstance(factor, Opaque) and factor.op == "group"
             ]
             if not groups:
-                return False
-            # A later group holds the earlier ones, which cancel once it is opened.
-            _, latest, coefficient = max(groups)
-            gap = gap + (latest.args[0] - atom(latest)) * Size({(): coefficient})
-        return True
+                return
+            _, outermost, coefficient = max(groups)
+            size = size + (outermost.args[0] - atom(outermost)) * Size({(): coefficient})
 
     def _unseen(self, *sizes: Size) -> Iterator[Opaque]:
         return (a for size in sizes for a in size.atoms() if isinstance(a, Opaque) and a not in self._depths)

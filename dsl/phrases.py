@@ -23,7 +23,6 @@ from topsc.dsl.graph import (
     Take,
 )
 from topsc.dsl.numerals import AND, ANY, ATOM, COMPARISON, OR, POWER, PRODUCT, SUM, UNARY, Numerals, sides
-from topsc.dsl.offsets import end_of
 from topsc.dsl.reals import Number
 from topsc.dsl.sizes import ZERO, Shape, product
 
@@ -154,7 +153,7 @@ class Phrases:
         flipped = (-step).is_nonnegative
         if flipped:
             start, step = start + (extent - 1) * step, -step
-        stop = end_of(start, (extent - 1) * step + 1)
+        stop = start + (extent - 1) * step + 1
         to_end = stop == length or (length - start).ceildiv(step) == extent
         window = f"{'' if start == ZERO else self.size(start)}:{'' if to_end else self.size(stop)}"
         window += "" if step == 1 else f":{self.size(step)}"

@@ -9,7 +9,7 @@ from functools import reduce
 
 from topsc.dsl.algebra import add, with_extent, zeros
 from topsc.dsl.graph import Concat, Map, Node, Pad, Reshape, topological
-from topsc.dsl.offsets import Offsets, end_of
+from topsc.dsl.offsets import Offsets
 from topsc.dsl.sizes import ONE, ZERO, Size
 
 _DEEPEST_NESTING = 8
@@ -123,24 +123,24 @@ def _concats(pads: list[Pad]) -> list[Node]:
                 break
         else:
             layers.append([run])
-    return [_filled(layer, pads[0]) for layer in layers]
+    return [_filled(layer, pads[0], order) for layer in layers]
 
 
 def _runs(pads: list[Pad], order: Offsets) -> list[_Run]:
-    """The pads, chained where one ends in the form that another starts with, by their starts."""
+    """The pads, chained where one ends and another starts, by their starts."""
     runs: list[_Run] = []
-    ending_at: dict[Size, _Run] = {}
+    ending_at: dict[int, _Run] = {}
     for pad in sorted(pads, key=lambda pad: (order.guess(pad.start), order.guess(pad.x.shape[pad.axis]))):
-        run = ending_at.pop(pad.start, None)
-        if run is None:
+        run = ending_at.pop(order.guess(pad.start), None)
+        if run is None or not order.equal(run.end, pad.start):
             runs.append(run := _Run(pad.start, pad.start, []))
         run.parts.append(pad.x)
-        run.end = end_of(pad.start, pad.x.shape[pad.axis])
-        ending_at[run.end] = run
+        run.end = pad.start + pad.x.shape[pad.axis]
+        ending_at[order.guess(run.end)] = run
     return runs
 
 
-def _filled(layer: list[_Run], model: Pad) -> Node:
+def _filled(layer: list[_Run], model: Pad, order: Offsets) -> Node:
     """The runs as one tensor of `model`'s shape, with zeros in the gaps."""
     axis = model.axis
     if len(layer) == len(layer[0].parts) == 1:
@@ -148,7 +148,7 @@ def _filled(layer: list[_Run], model: Pad) -> Node:
     parts: list[Node] = []
     position = ZERO
     for run in [*layer, _Run(model.extent, model.extent, [])]:
-        if run.start != position:
+        if not order.equal(run.start, position):
             parts.append(zeros(with_extent(model.shape, axis, run.start - position), model.dtype))
         parts += run.parts
         position = run.end
