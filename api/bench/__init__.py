@@ -1,0 +1,1 @@
+"""Measures an op beside eager PyTorch and torch.compile."""

@@ -1,0 +1,1 @@
+"""Writes ops as a Python module that needs only torch and triton."""

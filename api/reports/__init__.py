@@ -1,0 +1,1 @@
+"""Explains an op's plan to people: as text, JSON and HTML."""
