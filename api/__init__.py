@@ -1,1 +1,78 @@
-"""topsc compiles named tensor shapes to fused Triton kernels, forward and backward."""
+"""topsc compiles named tensor shapes to fused Triton kernels, forward and backward.
+
+A name's module is imported when the name is first used, so `import topsc` loads neither torch nor triton.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from topsc.grammar.errors import ShapeError, SpecError, TopsError
+    from topsc.loading import load, loads
+    from topsc.ops import Op
+    from topsc.ready_made import (
+        concat,
+        concat1d,
+        concat2d,
+        concat3d,
+        concat4d,
+        concat_offsets,
+        depth_concat,
+        depth_split,
+        reduced_shape,
+        shape,
+        split,
+        split_by_lengths,
+        split_info,
+        stack,
+        unbind,
+    )
+    from topsc.runtime.backends import backend
+
+__all__ = [
+    "Op",
+    "ShapeError",
+    "SpecError",
+    "TopsError",
+    "backend",
+    "concat",
+    "concat1d",
+    "concat2d",
+    "concat3d",
+    "concat4d",
+    "concat_offsets",
+    "depth_concat",
+    "depth_split",
+    "load",
+    "loads",
+    "reduced_shape",
+    "shape",
+    "split",
+    "split_by_lengths",
+    "split_info",
+    "stack",
+    "unbind",
+]
+
+_NAMES = {
+    "grammar.errors": "ShapeError SpecError TopsError",
+    "loading": "load loads",
+    "ops": "Op",
+    "ready_made": "concat concat1d concat2d concat3d concat4d concat_offsets depth_concat depth_split reduced_shape "
+    "shape split split_by_lengths split_info stack unbind",
+    "runtime.backends": "backend",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("topsc")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'topsc' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"topsc.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

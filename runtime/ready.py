@@ -40,8 +40,8 @@ class Ready:
         given = [*plan.inputs, *(result for result in plan.results if isinstance(result, Buffer) and result.given)]
         made = [buffer for buffer in dict.fromkeys([*stored, *plan.scratch]) if not buffer.given]
         views = [result for result in dict.fromkeys(plan.results) if isinstance(result, View)]
-        self.slots: dict[Buffer | View, int] = {held: slot for slot, held in enumerate([*given, *made, *views])}
-        self.first_made = len(given)
+        held: list[Buffer | View] = [*given, *made, *views]
+        self.slots = {item: slot for slot, item in enumerate(held)}
         self.allocations = [(self.sizes(new.shape), self.sizes(new.strides), TORCH_DTYPES[new.dtype]) for new in made]
         self.views = [
             (self.slots[view.base], self.sizes(view.shape), self.sizes(view.strides), self.size(view.offset))

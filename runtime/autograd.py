@@ -1,0 +1,96 @@
+"""Eager autograd. A backward graph is a program like any other, so higher derivatives come the same way."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topsc.runtime import private, transforms
+from topsc.runtime.bounded import Bounded
+from topsc.runtime.derivatives import Stage, differentiate
+from topsc.runtime.programs import Job, Tensors
+from topsc.runtime.ready import Floats
+from topsc.runtime.tensors import fingerprint, in_memory, is_plain
+
+Prepared = Callable[[Tensors, Floats], Sequence[Tensor]]
+
+_LAYOUTS = 16
+
+
+def prepare(job: Job, tensors: Tensors) -> Prepared:
+    """What runs the job on any tensors with the fingerprints of these."""
+    job = job.measured(tensors)
+    wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
+    return Differentiable(job, wanted) if torch.is_grad_enabled() and any(wanted) else job.ready()
+
+
+class Differentiable:
+    def __init__(self, job: Job, wanted: tuple[bool, ...]) -> None:
+        self.job, self.count = job, len(job.program.graph.outputs)
+        self.derivation = differentiate(job, wanted)
+        self.ready = job.of(self.derivation.forward).ready()
+        self.apply = _named_apply(job.program.graph.name)
+        self.backward: Bounded[tuple[Any, ...], tuple[Stage, Prepared]] = Bounded(_LAYOUTS)
+
+    def __call__(self, tensors: Tensors, floats: Floats) -> Sequence[Tensor]:
+        return self.apply(self, floats, *tensors)
+
+    def gradients(self, held: Sequence[Any], floats: Floats) -> list[Tensor | None]:
+        """Each input's gradient, given the saved tensors and then the cotangents."""
+        key = found = None
+        if private.is_plain_eager():
+            try:
+                key = (
+                    torch.is_grad_enabled(),
+                    private.is_deterministic(),
+                    *[t if t is None else fingerprint(t) for t in held],
+                )
+                found = self.backward.get(key)
+            except RuntimeError:
+                pass
+        if found is None:
+            return self._first_gradients(held, floats, key)
+        stage, run = found
+        return stage.scatter(run(stage.gather(held), floats))
+
+    def _first_gradients(self, held: Sequence[Any], floats: Floats, key: Any) -> list[Tensor | None]:
+        present = tuple([cotangent is not None for cotangent in held[len(self.derivation.kept) :]])
+        stage = self.derivation.backward(present, torch.is_grad_enabled())
+        job, given = self.job.of(stage.program), stage.gather(held)
+        if not is_plain(given):
+            return stage.scatter(transforms.apply(job, given, floats))
+        tensors = in_memory(stage.program.graph.name, stage.program.given, given)
+        job.check(tensors)
+        run = prepare(job, tensors)
+        if key is not None and tensors is given:
+            self.backward.keep(key, (stage, run))
+        return stage.scatter(run(tensors, floats))
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Differentiable, floats: Floats, *tensors: Any) -> tuple[Tensor, ...]:
+        results = op.ready(tensors, floats)
+        derivation = op.derivation
+        ctx.op, ctx.floats = op, floats
+        ctx.set_materialize_grads(False)
+        if derivation.kept:
+            known = [*tensors, *results]
+            ctx.save_for_backward(*[known[place] for place in derivation.kept])
+        if derivation.inert:
+            ctx.mark_non_differentiable(*[results[index] for index in derivation.inert])
+        return tuple(results[: op.count])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.op.gradients(ctx.saved_tensors + cotangents, ctx.floats)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_apply(name: str) -> Callable[..., Any]:
+    """A subclass for each op puts its name in `grad_fn`, in autograd's errors and in the profiler."""
+    return private.quick_apply(type(name, (Fused,), {}))

@@ -1,0 +1,18 @@
+"""The door through which an op enters a `torch.compile` graph. It is imported only while Dynamo traces a call.
+
+Dynamo does not look behind it. The later stages do, with fake tensors, and find a `torch.library` op and views.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from topsc.runtime import backends, recipes
+
+
+@torch.compiler.allow_in_graph
+def call_in_graph(token: str, backend: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with contextlib.nullcontext() if backend is None else backends.backend(backend):
+        return recipes.loaded(token).operator(*args, **kwargs)

@@ -1,0 +1,48 @@
+"""Behind `pytest --gpu`: what a test would interpret on CPU tensors is compiled and launched on copies on the GPU."""
+
+import torch
+
+from topsc.runtime import machines
+from topsc.runtime.programs import Job
+from topsc.runtime.ready import Launched, Ready
+
+
+class Mirrored(Ready):
+    """Whole storages are copied, so strides, offsets, alignment and overlap are those of the CPU tensors."""
+
+    def __init__(self, job, device):
+        plan = job.program.plan(job.values, machines.interpreter.target)
+        super().__init__(plan, job.values, job.device)
+        self.inputs = len(plan.inputs)
+        self.remote = Launched(plan, job.values, device, machines.machine_for("triton", device), job.floats)
+
+    def __call__(self, tensors, floats):
+        storages = {}
+
+        def mirror(tensor):
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in storages:
+                storages[storage.data_ptr()] = _bytes(tensor).to(self.remote.device, copy=True).untyped_storage()
+            empty = torch.empty(0, dtype=tensor.dtype, device=self.remote.device)
+            return empty.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+        buffers = self.allocate(tensors)
+        with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
+            results = self.remote([None if tensor is None else mirror(tensor) for tensor in tensors], floats)
+            for slot, result in zip(self.results, results, strict=True):
+                if self.inputs <= slot < len(buffers):
+                    _bytes(buffers[slot]).copy_(_bytes(result))
+        return self.collect(buffers)
+
+
+def _bytes(tensor):
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def mirror_interpreted_launches(monkeypatch, device):
+    ready = Job.ready
+
+    def on_gpu(job):
+        return Mirrored(job, device) if job.backend == "interpret" and job.device.type == "cpu" else ready(job)
+
+    monkeypatch.setattr(Job, "ready", on_gpu)
