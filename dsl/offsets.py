@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from topsc.dsl.sizes import Atom, Opaque, Size, atom
 
@@ -17,6 +17,7 @@ class Offsets:
         self._typical: dict[str, int] = defaultdict(lambda: _TYPICAL_SIZE)
         self._values: dict[Atom, int] = {}
         self._depths: dict[Atom, int] = {}
+        self._symbols: dict[Atom, frozenset[Atom]] = {}
 
     def guess(self, size: Size) -> int:
         """A number to sort by. Only `ordered` shows that the order is right."""
@@ -34,7 +35,7 @@ class Offsets:
     def _forms(self, size: Size) -> Iterator[Size]:
         """The size, with more and more of its groups opened. The outermost go first, as what they hold may cancel."""
         self._learn(size)
-        while True:
+        while self._may_cancel(size):
             yield size
             groups = [
                 (self._depths[factor], factor, coefficient)
@@ -46,6 +47,16 @@ class Offsets:
                 return
             _, outermost, coefficient = max(groups)
             size = size + (outermost.args[0] - atom(outermost)) * Size({(): coefficient})
+
+    def _may_cancel(self, size: Size) -> bool:
+        """Whether each negative term shares a symbol with a positive one. If not, opening groups is wasted work."""
+        terms = [(self._held(factor for factor, _ in monomial), c > 0) for monomial, c in size.terms if monomial]
+        positive = [symbols for symbols, is_positive in terms if is_positive]
+        return all(not all(map(symbols.isdisjoint, positive)) for symbols, is_positive in terms if not is_positive)
+
+    def _held(self, factors: Iterable[Atom]) -> frozenset[Atom]:
+        sets = [self._symbols.get(factor) or frozenset([factor]) for factor in factors]
+        return sets[0] if len(sets) == 1 else frozenset().union(*sets)
 
     def _unseen(self, *sizes: Size) -> Iterator[Opaque]:
         return (a for size in sizes for a in size.atoms() if isinstance(a, Opaque) and a not in self._depths)
@@ -61,4 +72,5 @@ class Offsets:
             self._depths[factor] = 1 + max(
                 (self._depths.get(a, 0) for arg in factor.args for a in arg.atoms()), default=0
             )
+            self._symbols[factor] = self._held(a for arg in factor.args for a in arg.atoms())
             atom(factor).evaluate(self._typical, self._values)
