@@ -45,6 +45,20 @@ def _power(a: float, b: float) -> float:
         return math.inf if a == 0 else math.nan
 
 
+def _total(function: Callable[[float], float], pole: float | None = None) -> Callable[[float], float]:
+    """The function with IEEE 754's answers in place of Python's exceptions."""
+
+    def apply(a: float) -> float:
+        try:
+            return function(a)
+        except OverflowError:
+            return math.inf
+        except ValueError:
+            return -math.inf if a == pole else math.nan
+
+    return apply
+
+
 HOST_OPS: dict[str, Callable[..., float]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -53,6 +67,10 @@ HOST_OPS: dict[str, Callable[..., float]] = {
     "**": _power,
     "minimum": lambda a, b: a if a <= b or a != a else b,
     "maximum": lambda a, b: a if a >= b or a != a else b,
+    "floor": lambda a: math.floor(a) if math.isfinite(a) else a,
+    "log": _total(math.log, 0),
+    "log1p": _total(math.log1p, -1),
+    **{name: _total(getattr(math, name)) for name in ("exp", "expm1", "sin", "cos", "tanh", "erf")},
 }
 
 

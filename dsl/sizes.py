@@ -319,10 +319,17 @@ def product(sizes: Iterable[Size | int]) -> Size:
 
 def running_sums(sizes: Iterable[Size | int]) -> list[Size]:
     """0, a, a + b and so on. Long sums are grouped as they grow, which keeps the work linear in their number."""
-    sums = [ZERO]
+    sums, base, recent = [ZERO], ZERO, ZERO
+    blocks: list[tuple[int, Size]] = []  # merged like the digits of a binary counter, so that groups nest shallowly
     for term in sizes:
-        partial = sums[-1] + term
-        sums.append(group(partial) if len(partial.terms) > _LONGEST_SUM else partial)
+        recent += term
+        if len(recent.terms) > _LONGEST_SUM:
+            level, block = 0, group(recent)
+            while blocks and blocks[-1][0] == level:
+                level, block = level + 1, group(blocks.pop()[1] + block)
+            blocks.append((level, block))
+            base, recent = group(sum((block for _, block in blocks), ZERO)), ZERO
+        sums.append(base + recent)
     return sums
 
 

@@ -1,0 +1,145 @@
+"""Builtins that work element by element, and those that make tensors and name dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from topsc.dsl import nodes, operators, scalars
+from topsc.dsl.builtins.table import AnyDType, Operand, builtin, register
+from topsc.dsl.context import Context
+from topsc.dsl.dtypes import DType
+from topsc.dsl.graph import FLOAT_ONLY, Iota, Map, Node
+from topsc.dsl.promotion import finite_range, scalar_dtype
+from topsc.dsl.reals import Number
+from topsc.dsl.sizes import Size, product
+from topsc.dsl.values import Mistake, OpenDType, RealRelation, Value
+
+
+def _function(name: str) -> Callable[..., Value]:
+    def apply(context: Context, x: Operand) -> Value:
+        return operators.function(context, name, x)
+
+    return apply
+
+
+def _operator(op: str) -> Callable[..., Value]:
+    def apply(context: Context, a: Operand, b: Operand) -> Value:
+        return operators.binary(context, op, a, b)
+
+    return apply
+
+
+for _name in sorted(FLOAT_ONLY - {"div"} | {"abs", "sign", "floor", "detach"}):
+    register(_name, _function(_name))
+for _name, _op in (("maximum", "maximum"), ("minimum", "minimum"), ("xor", "^")):
+    register(_name, _operator(_op))
+
+
+@builtin
+def where(context: Context, condition: Operand, a: Operand, b: Operand) -> Value:
+    return operators.where(context, condition, a, b)
+
+
+@builtin
+def clamp(context: Context, x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """Unlike `maximum`, which splits a tie, it gives `x` the whole gradient at a bound."""
+    bounds = [(bound, *ops) for bound, *ops in ((min, "maximum", ">="), (max, "minimum", "<=")) if bound is not None]
+    if not bounds:
+        raise Mistake("clamp needs min, max or both")
+    nearest, inside = operators.function(context, "detach", x), None
+    for bound, extreme, comparison in bounds:
+        nearest = operators.binary(context, str(extreme), nearest, bound)
+        if isinstance(x, Node) and x.dtype.is_float:
+            test = operators.binary(context, str(comparison), x, bound)
+            inside = test if inside is None else operators.binary(context, "&", inside, test)
+    return nearest if inside is None else operators.where(context, inside, x, nearest)
+
+
+def _typed(context: Context, dtype: AnyDType, make: Callable[[DType], Node]) -> Node:
+    if isinstance(dtype, DType):
+        return make(dtype)
+    sample = make(DType.f32)
+    made = context.placeholder(sample, sample.shape)
+    context.open_dtypes[made] = True
+    return made
+
+
+def _tensor(x: Operand) -> Node:
+    if isinstance(x, Node):
+        return x
+    return nodes.constant(x, DType.f64 if scalar_dtype(x).is_float else scalar_dtype(x))
+
+
+@builtin
+def cast(context: Context, x: Operand, dtype: AnyDType) -> Node:
+    return _typed(context, dtype, lambda dtype: Map("cast", (_tensor(x),), dtype))
+
+
+@builtin
+def promote(context: Context, x: Operand, dtype: AnyDType) -> Node:
+    """Changes the dtype without rounding."""
+    if isinstance(x, Node) and isinstance(dtype, DType) and x.dtype.is_float and not dtype.is_float:
+        context.refuse_dtype([x], Mistake(f"{x.dtype} cannot be promoted to {dtype}", "use cast"), dtype)
+    return _typed(context, dtype, lambda t: nodes.promote(x, t) if isinstance(x, Node) else nodes.constant(x, t))
+
+
+@builtin
+def dtype(context: Context, x: Node) -> AnyDType:
+    return OpenDType() if context.is_open(x) else x.dtype
+
+
+@builtin
+def lowest(context: Context, dtype: AnyDType) -> Value:
+    return finite_range(dtype)[0] if isinstance(dtype, DType) else context.stand_in(signed=True)
+
+
+@builtin
+def highest(context: Context, dtype: AnyDType) -> Value:
+    return finite_range(dtype)[1] if isinstance(dtype, DType) else context.stand_in()
+
+
+@builtin
+def arange(context: Context, n: Size) -> Node:
+    return Iota(context.extent(n, "arange's length"))
+
+
+@builtin
+def full(context: Context, shape: list[Size], value: Number, dtype: AnyDType = DType.f32) -> Node:
+    extents = tuple(context.extent(extent, "a size") for extent in shape)
+    return _typed(context, dtype, lambda dtype: nodes.constant(value, dtype, extents))
+
+
+@builtin
+def uniform(context: Context, seed: Operand, counter: Operand) -> Node:
+    """A hash of two integers, as an f32 in [0, 1)."""
+    tensors = [_tensor(seed), _tensor(counter)]
+    for x in tensors:
+        if not x.dtype.is_integer:
+            context.refuse_dtype([x], Mistake(f"uniform needs integers, but got {x.dtype}"), DType.i64)
+    shape = operators.common_shape(context, tensors, ("the seed", "the counter"))
+    arguments = (operators.conform(operators.spread_over(context, x, shape), DType.i64, shape) for x in tensors)
+    return Map("uniform", tuple(arguments), DType.f32)
+
+
+@builtin
+def dropout(context: Context, x: Node, p: Number, training: bool = True) -> Value:
+    """All the dropouts of an op share one seed, and each takes its own run of counters."""
+    for low, high in ((0.0, p), (p, 1.0)):
+        test = scalars.compare(context, "<=", low, high)
+        mistake = Mistake(f"dropout's p must be from 0 to 1, but is {context.show_number(p)}", argument="p")
+        if test is False:
+            raise mistake
+        if isinstance(test, RealRelation):
+            context.require(test, "it is a probability", lambda mistake=mistake: mistake)  # type: ignore[misc]
+    if not training or p == 0:
+        return x
+    if not x.dtype.is_float:
+        context.refuse_dtype([x], Mistake(f"dropout needs floats, but {context.name(x)} is {x.dtype}", argument="x"))
+    counter = nodes.positions(x.shape)
+    if context.random_numbers != 0:
+        counter = Map("add", (counter, nodes.constant(context.random_numbers, DType.i64, x.shape)), DType.i64)
+    context.random_numbers += product(x.shape)
+    kept = operators.binary(context, ">=", uniform(context, context.seed, counter), p)
+    # The scale stays finite at p = 1, where it multiplies gradients that are all zero.
+    scale = scalars.real("/", 1.0, scalars.real("maximum", scalars.real("-", 1.0, p), 1e-30))
+    return operators.where(context, kept, operators.binary(context, "*", x, scale), 0)

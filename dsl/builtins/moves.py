@@ -1,0 +1,292 @@
+"""Builtins that move elements without changing them, and those that say how a result lies in memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+
+from topsc.dsl import equating, nodes, operators, scalars
+from topsc.dsl.builtins.table import Axes, Operand, builtin, convert
+from topsc.dsl.context import Context
+from topsc.dsl.dtypes import DType
+from topsc.dsl.facts import at_most, equal
+from topsc.dsl.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take
+from topsc.dsl.sizes import ONE, ZERO, Shape, Size, maximum, product
+from topsc.dsl.values import Mistake, Placed, Undecided, Value, too_large
+from topsc.grammar import limits
+
+
+def inferred_position(context: Context, sizes: list[Size], what: str) -> int | None:
+    """Which of the sizes is -1, if any. Only a literal or a bare parameter can be."""
+    found = [
+        position
+        for position, extent in enumerate(sizes)
+        if extent == -1 or ((name := extent.as_symbol) and name.signed and context.ask(equal(extent, -1), guess=False))
+    ]
+    if len(found) > 1:
+        raise Mistake(f"only one of {what} can be -1")
+    return found[0] if found else None
+
+
+def _element_count(context: Context, sizes: list[Size]) -> Size:
+    result = ONE
+    for extent in sizes:
+        result = scalars.bounded(context, result * extent)
+    return result
+
+
+@builtin
+def reshape(context: Context, x: Node, shape: list[Size]) -> Node:
+    if len(shape) > limits.RANK:
+        raise too_large(f"a rank of {len(shape)}", limits.RANK)
+    rest = inferred_position(context, shape, "a shape's sizes")
+    old, new = list(x.shape), []
+    for position, extent in enumerate(shape):
+        if extent in old:
+            old.remove(extent)
+        elif position != rest:
+            new.append(context.extent(extent, "a size"))
+    have, want = _element_count(context, old), _element_count(context, new)
+
+    def explain() -> Mistake:
+        given = context.show(product(extent for position, extent in enumerate(shape) if position != rest))
+        fault = f"but the new shape has {given}" if rest is None else f"which is no multiple of {given}"
+        return Mistake(
+            f"cannot reshape {context.name(x)} from {context.shape(x.shape)} to {context.shape(shape)}: "
+            f"it has {context.show(product(x.shape))} elements, {fault}",
+            argument="shape",
+        )
+
+    if rest is None:
+        equating.equate(context, have, want, "reshape keeps the number of elements", explain, "total")
+        return nodes.reshape(x, shape)
+    context.require(at_most(1, want), "reshape can infer the size", explain)
+    inferred = equating.divide(context, have, want, "reshape can infer the size", explain)
+    return nodes.reshape(x, nodes.replaced(tuple(shape), rest, inferred))
+
+
+def _permutation(context: Context, x: Node, axes: list[int], argument: str) -> tuple[int, ...]:
+    rank = len(x.shape)
+    if len(axes) != rank and context.static and set(context.ellipsis) & set(x.shape):
+        raise Undecided
+    if not all(-rank <= axis < rank for axis in axes) or sorted(axis % rank for axis in axes) != list(range(rank)):
+        message = f"{axes} is not an order of the axes of {context.name(x)}, which has rank {rank}"
+        raise Mistake(message, "list each axis once", argument=argument)
+    return tuple(axis % rank for axis in axes)
+
+
+@builtin
+def permute(context: Context, x: Node, axes: list[int]) -> Node:
+    return nodes.permute(x, _permutation(context, x, axes, "axes"))
+
+
+@builtin
+def transpose(context: Context, x: Node, a: int, b: int) -> Node:
+    a, b = context.axis(a, x), context.axis(b, x)
+    return nodes.permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(len(x.shape))])
+
+
+@builtin
+def squeeze(context: Context, x: Node, axis: Axes) -> Node:
+    """An axis whose size is not 1 is an error, since a rank never depends on a size."""
+
+    def explain(a: int) -> Mistake:
+        message = f"axis {context.axis_number(a, x.shape)} of {context.name(x)} has size {context.show(x.shape[a])}"
+        return Mistake(message + ", so it cannot be squeezed", "only an axis of size 1 can", argument="axis")
+
+    gone = context.axes(axis, x)
+    for a in gone:
+        equating.equate(context, x.shape[a], ONE, "the axis is squeezed", partial(explain, a))
+    return nodes.reshape(x, [extent for a, extent in enumerate(x.shape) if a not in gone])
+
+
+@builtin
+def unsqueeze(context: Context, x: Node, axis: int) -> Node:
+    return nodes.unsqueeze(x, context.axis(axis, x, extra=1))
+
+
+def stretch(context: Context, x: Node, shape: Shape) -> Node:
+    """`x` repeated to the shape, which it must fit."""
+
+    def explain(axis: int) -> Mistake:
+        return Mistake(
+            f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to {context.shape(shape)}: "
+            f"axis {axis} has size {context.show(x.shape[axis])}, not 1 or {context.show(shape[axis])}"
+        )
+
+    if len(shape) < len(x.shape):
+        raise Mistake(f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to fewer axes")
+    for axis in range(-len(x.shape), 0):
+        equating.broadcast(context, x.shape[axis], shape[axis], partial(explain, axis), one_way=True)
+    return operators.conform(operators.spread_over(context, x, shape), x.dtype, shape)
+
+
+@builtin
+def broadcast(context: Context, x: Node, shape: list[Size]) -> Node:
+    """A size of -1 keeps the axis as it is."""
+    extents = [
+        x.shape[axis]
+        if -axis <= len(x.shape) and inferred_position(context, [shape[axis]], "") == 0
+        else context.extent(shape[axis], "a size")
+        for axis in range(-len(shape), 0)
+    ]
+    return stretch(context, x, tuple(extents))
+
+
+@builtin
+def flip(context: Context, x: Node, axis: Axes) -> Node:
+    for a in context.axes(axis, x):
+        x = nodes.cut(x, a, x.shape[a] - 1, x.shape[a], -1)
+    return x
+
+
+@builtin
+def roll(context: Context, x: Node, shift: Value, axis: Axes) -> Node:
+    shifts = convert(context, "list[Size]", shift if isinstance(shift, list | tuple) else [shift], "roll's shift")
+    if len(shifts) != len(axis):
+        raise Mistake(f"roll needs one shift for each axis, but got {len(shifts)} for {len(axis)}", argument="shift")
+    for by, a in zip(shifts, [context.axis(a, x) for a in axis], strict=True):
+        whole = x.shape[a]
+        wrapped = by % maximum(whole, 1)
+        if wrapped != 0:
+            x = nodes.join([nodes.cut(x, a, whole - wrapped, wrapped), nodes.cut(x, a, 0, whole - wrapped)], a)
+    return x
+
+
+@builtin
+def pad(context: Context, x: Node, before: Size, after: Size, axis: int, value: Operand = 0) -> Node:
+    """As in PyTorch, a negative width cuts elements off."""
+    along = context.axis(axis, x)
+    adds = [context.ask(at_most(0, width), guess=not (-width).is_nonnegative) for width in (before, after)]
+    start, end = (ZERO if add else -width for add, width in zip(adds, (before, after), strict=True))
+    whole = x.shape[along]
+    context.require(
+        at_most(start + end, whole),
+        "pad cuts off no more than there is",
+        lambda: Mistake(f"pad cuts {context.show(start + end)} off an axis of size {context.show(whole)}"),
+    )
+
+    def filling(width: Size) -> Node:
+        shape = nodes.replaced(x.shape, along, width)
+        if not isinstance(value, Node):
+            return nodes.constant(value, x.dtype, shape)
+        if value.shape:
+            raise Mistake("pad's value must be a number or a 0-d tensor", argument="value")
+        return nodes.expand(value if value.dtype is x.dtype else Map("cast", (value,), x.dtype), shape)
+
+    left, right = (
+        [filling(context.extent(width, "the width") if width.as_symbol else width)] if add and width != 0 else []
+        for add, width in zip(adds, (before, after), strict=True)
+    )
+    return nodes.join([*left, nodes.cut(x, along, start, whole - start - end), *right], along)
+
+
+def _repeat(context: Context, x: Node, n: Size, axis: int, inner: bool) -> Node:
+    along = context.axis(axis, x)
+    n, whole = context.extent(n, "the number of repeats"), x.shape[along]
+    if n == 1:
+        return x
+    repeated = nodes.expand(
+        nodes.unsqueeze(x, along + inner), nodes.replaced(x.shape, along, *((whole, n) if inner else (n, whole)))
+    )
+    return nodes.reshape(repeated, nodes.replaced(x.shape, along, _element_count(context, [whole, n])))
+
+
+@builtin
+def tile(context: Context, x: Node, n: Size, axis: int) -> Node:
+    return _repeat(context, x, n, axis, inner=False)
+
+
+@builtin
+def repeat_interleave(context: Context, x: Node, n: Size, axis: int) -> Node:
+    return _repeat(context, x, n, axis, inner=True)
+
+
+def _as_index(context: Context, index: Node) -> Node:
+    if not index.dtype.is_integer:
+        message = f"an index must hold integers, but {context.name(index, 'this one')} is {index.dtype}"
+        context.refuse_dtype([index], Mistake(message, argument="index"), DType.i64)
+    return nodes.promote(index, DType.i64)
+
+
+@builtin
+def take(context: Context, x: Node, index: Node, axis: int = 0) -> Node:
+    along, length = context.axis(axis, x), _element_count(context, list(index.shape))
+    line = nodes.reshape(_as_index(context, index), nodes.replaced((ONE,) * len(x.shape), along, length))
+    taken = Take(x, nodes.expand(line, nodes.replaced(x.shape, along, length)), along)
+    return nodes.reshape(taken, nodes.replaced(x.shape, along, *index.shape))
+
+
+@builtin
+def take_along(context: Context, x: Node, index: Node, axis: int) -> Node:
+    along = context.axis(axis, x)
+    if len(index.shape) != len(x.shape):
+        message = f"take_along needs an index of rank {len(x.shape)}, like {context.name(x)}, but it has rank "
+        raise Mistake(message + str(len(index.shape)), "add axes with None, as in index[:, None]", argument="index")
+
+    def explain(a: int) -> Mistake:
+        sizes = f"{context.show(index.shape[a])} against {context.show(x.shape[a])}"
+        return Mistake(f"take_along's index and tensor differ on axis {a}: {sizes}", argument="index")
+
+    shape = tuple(
+        ONE if a == along else equating.broadcast(context, x.shape[a], index.shape[a], partial(explain, a))
+        for a in range(len(x.shape))
+    )
+
+    def widen(node: Node) -> Node:
+        target = nodes.replaced(shape, along, node.shape[along])
+        return operators.conform(operators.spread_over(context, node, target), node.dtype, target)
+
+    return Take(widen(x), widen(_as_index(context, index)), along)
+
+
+@builtin
+def scatter_add(context: Context, x: Node, index: Node, extent: Size, axis: int) -> Node:
+    """The transpose of `take_along`."""
+    index = stretch(context, _as_index(context, index), x.shape)
+    return Scatter(x, index, context.axis(axis, x), context.extent(extent, "the extent"))
+
+
+@builtin
+def spread(context: Context, x: Node, start: Size, extent: Size, step: Size, axis: int) -> Node:
+    """The transpose of a slice."""
+    along = context.axis(axis, x)
+    start, extent = context.extent(start, "the start"), context.extent(extent, "the extent")
+    last = start + (x.shape[along] - 1) * step
+    context.require(at_most(1, step), "the step is positive", lambda: Mistake("spread's step must be positive"))
+    context.require(
+        at_most(last + 1, extent),
+        "the elements fit the extent",
+        lambda: Mistake(f"spread puts an element at {context.show(last)}, outside its extent {context.show(extent)}"),
+    )
+    return Pad(x, along, start, extent, context.extent(step, "the step"))
+
+
+def _placed(context: Context, value: Value, what: str) -> Placed:
+    return value if isinstance(value, Placed) else Placed(convert(context, "Node", value, what))
+
+
+@builtin
+def layout(context: Context, x: Value, order: list[int] | None = None, *, like: Node | None = None) -> Placed:
+    placed = _placed(context, x, "layout's x")
+    if placed.alias != "never":
+        raise Mistake("a view has the layout of what it views, so it cannot be given another")
+    if (order is None) == (like is None):
+        raise Mistake("layout needs an order of axes, or like=x, but not both")
+    if order is not None:
+        return Placed(placed.node, order=_permutation(context, placed.node, order, "order"))
+    like = like.x if isinstance(like, Broadcast) else like
+    if not isinstance(like, Input):
+        raise Mistake("like must be one of the op's tensor parameters", argument="like")
+    if len(like.shape) != len(placed.node.shape):
+        message = f"{context.name(like)} has {context.rank(like)}, but the value has {len(placed.node.shape)}"
+        raise Mistake(message, argument="like")
+    return Placed(placed.node, like=like.name)
+
+
+@builtin
+def view(context: Context, x: Value) -> Placed:
+    placed = _placed(context, x, "view's x")
+    if placed.order is not None or placed.like is not None:
+        raise Mistake("a view has the layout of what it views, so it cannot be given another")
+    return dataclasses.replace(placed, alias="must")

@@ -1,0 +1,156 @@
+"""Makes the syntax tree, with one method for each rule of `tops.lark`."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any, NamedTuple
+
+from lark import Transformer
+
+from topsc.grammar import limits, syntax
+from topsc.grammar.errors import Diagnostic, SpecError
+from topsc.grammar.lexer import CONSTANTS
+from topsc.grammar.source import Span
+
+
+class Word(NamedTuple):
+    """What the parser carries for a token."""
+
+    kind: str
+    text: str
+    span: Span
+
+
+Parts = list[Any]
+
+
+def _span(first: Any, last: Any) -> Span:
+    start, end = (getattr(part, "span", None) or part.value.span for part in (first, last))
+    return Span(start.source, start.start, end.end)
+
+
+def _kind(part: Any) -> str | None:
+    return part.value.kind if isinstance(part, str) else None
+
+
+def _nodes(parts: Parts) -> tuple[Any, ...]:
+    return tuple(part for part in parts if not isinstance(part, str))
+
+
+def _name(token: Any) -> syntax.Name:
+    return syntax.Name(token.value.span, token.value.text)
+
+
+def _targets(tokens: Parts) -> syntax.Targets:
+    return syntax.Targets(tuple(_name(token) for token in tokens[::2]), len(tokens) > 1)
+
+
+def _run(kind: type[syntax.Run]) -> Any:
+    def build(self: Builder, parts: Parts) -> syntax.Run:
+        operators = tuple(syntax.Operator(token.value.span, token.value.text) for token in parts[1::2])
+        return kind(_span(parts[0], parts[-1]), tuple(parts[::2]), operators)
+
+    return build
+
+
+def _number(word: Word) -> int | float:
+    if not word.text.replace("_", "").isdigit():
+        return float(word.text)
+    if len(word.text) > 30 or int(word.text) > limits.INTEGER:
+        raise SpecError(Diagnostic("this integer does not fit in 64 bits", word.span, "write it as a float"))
+    return int(word.text)
+
+
+class Builder(Transformer):
+    """Each method gets all of its rule's parts: nodes, and Lark tokens whose `value` is a `Word`."""
+
+    disjunction = conjunction = _run(syntax.Logic)
+    comparison = _run(syntax.Comparison)
+    bit_or = bit_xor = bit_and = sum = product = power = _run(syntax.Arithmetic)
+
+    def file(self, parts: Parts) -> tuple[Any, ...]:
+        return _nodes(parts)
+
+    def import_(self, parts: Parts) -> syntax.Import:
+        return syntax.Import(_span(*parts), parts[1].value.text[1:-1])
+
+    def op(self, parts: Parts) -> syntax.Op:
+        return syntax.Op(
+            _span(parts[0], parts[-1]),
+            _name(parts[1]),
+            tuple(part for part in parts if isinstance(part, syntax.Parameter)),
+            next((part for part in parts if isinstance(part, syntax.Expression)), None),
+            tuple(part for part in parts if isinstance(part, syntax.Statement)),
+        )
+
+    def parameter(self, parts: Parts) -> syntax.Parameter:
+        default = parts[4] if len(parts) > 3 else None
+        return syntax.Parameter(_span(parts[0], parts[-1]), parts[0].value.text, parts[2], default)
+
+    def assign(self, parts: Parts) -> syntax.Assign:
+        return syntax.Assign(_span(parts[0], parts[-1]), parts[-1], _targets(parts[:-2]))
+
+    def require(self, parts: Parts) -> syntax.Require:
+        message = parts[3].value.text[1:-1] if len(parts) > 2 else None
+        return syntax.Require(_span(parts[0], parts[-1]), parts[1], message)
+
+    def return_(self, parts: Parts) -> syntax.Return:
+        return syntax.Return(_span(*parts), parts[1])
+
+    def values(self, parts: Parts) -> syntax.Expression:
+        return parts[0] if len(parts) == 1 else syntax.Tuple(_span(parts[0], parts[-1]), _nodes(parts))
+
+    def conditional(self, parts: Parts) -> syntax.Conditional:
+        return syntax.Conditional(_span(parts[0], parts[-1]), *parts[::2])
+
+    def unary(self, parts: Parts) -> syntax.Unary:
+        return syntax.Unary(_span(*parts), parts[0].value.text, parts[1])
+
+    def call(self, parts: Parts) -> syntax.Call:
+        return syntax.Call(_span(parts[0], parts[-1]), parts[0], _nodes(parts[1:]))
+
+    def index(self, parts: Parts) -> syntax.Index:
+        return syntax.Index(_span(parts[0], parts[-1]), parts[0], _nodes(parts[1:]))
+
+    def attribute(self, parts: Parts) -> syntax.Attribute:
+        return syntax.Attribute(_span(parts[0], parts[-1]), parts[0], parts[2].value.text)
+
+    def keyword(self, parts: Parts) -> syntax.Keyword:
+        return syntax.Keyword(_span(parts[0], parts[-1]), parts[0].value.text, parts[2])
+
+    def slice(self, parts: Parts) -> syntax.Slice:
+        bounds: builtins.list[Any] = [None, None, None]
+        colons = 0
+        for part in parts:
+            if isinstance(part, str):
+                colons += 1
+            else:
+                bounds[colons] = part
+        return syntax.Slice(_span(parts[0], parts[-1]), *bounds)
+
+    def name(self, parts: Parts) -> syntax.Name:
+        return _name(parts[0])
+
+    def literal(self, parts: Parts) -> syntax.Literal:
+        word = parts[0].value
+        if word.kind == "NUMBER":
+            return syntax.Literal(word.span, _number(word))
+        return syntax.Literal(word.span, word.text[1:-1] if word.kind == "STRING" else CONSTANTS.get(word.text, ...))
+
+    def broken(self, parts: Parts) -> syntax.Broken:
+        return syntax.Broken(parts[0].value.span)
+
+    def parentheses(self, parts: Parts) -> syntax.Expression:
+        span = _span(parts[0], parts[-1])
+        return syntax.Parentheses(span, parts[1]) if len(parts) == 3 else syntax.Tuple(span, _nodes(parts))
+
+    def list(self, parts: Parts) -> syntax.List:
+        return syntax.List(_span(parts[0], parts[-1]), _nodes(parts))
+
+    def comprehension(self, parts: Parts) -> syntax.Comprehension:
+        return syntax.Comprehension(_span(parts[0], parts[-1]), parts[1], tuple(parts[2:-1]))
+
+    def loop(self, parts: Parts) -> syntax.Loop:
+        at = [_kind(part) for part in parts].index("in")
+        test = parts[-1] if len(parts) > at + 2 else None
+        return syntax.Loop(_span(parts[0], parts[-1]), _targets(parts[1:at]), parts[at + 1], test)
