@@ -61,7 +61,8 @@ def align(tiling: Tiling, buffers: list[list[Buffer]], late: dict[Access, list[S
 
     if facts.general:
         return found
-    contiguous = [access for access in (*body.reads, *body.writes) if body.lane(access)]
+    accesses: list[Access] = [*body.reads, *body.writes]
+    contiguous = [access for access in accesses if body.lane(access)]
     data = [access for access in contiguous if access in body.data]
     if data and (reason := widen(data)):
         found.notes.append(f"accesses are narrower than 16 bytes because {reason}")

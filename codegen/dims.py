@@ -1,4 +1,4 @@
-"""Turns a program's loop variables into the axes of its tiles: merges neighbours, finds lanes, and flattens the rest."""
+"""Turns a program's loop variables into the axes of its tiles: merges neighbours, finds lanes, flattens the rest."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _merge(roles: dict[Var, Hashable], indices: list[Index]) -> tuple[dict[Var, 
 
 
 def arrange(program: Program, memory: Memory, indices: list[Index], data: list[Index], minor: list[Index]) -> Loops:
-    """`indices` are all that the program uses; `data` are the addresses of its large accesses, `minor` of the others."""
+    """`indices` are all that the program uses; `data` are its large accesses' addresses, and `minor` the others."""
     roles = _roles(program)
     extents, merged = _merge(roles, indices)
     peek = memory.facts.peek

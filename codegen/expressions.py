@@ -50,7 +50,7 @@ class ExpressionWriter:
         self.uses = Counter(operand for value in self.body.scalars for operand in value.operands)
         self.uses.update(value for task in self.body.tasks for _, value in task.terms)
         # A load and its conversion to f32 are one line.
-        self.widening = {
+        self.widening: dict[Scalar, Scalar] = {
             value.args[0]: value
             for value in self.body.scalars
             if isinstance(value, Apply) and value.op == "convert"
@@ -189,9 +189,9 @@ class ExpressionWriter:
         sums = []
         signed.sort(key=lambda item: (len(item[1].axes), item[1].axes, item[0]))
         for _, alike in groupby(signed, key=lambda item: item[1].axes):
-            negative, code = next(alike)
+            (negative, code), *others = alike
             code = replace(code, text=f"-{code.at(ATOM)}", binding=SUM) if negative else code
-            for negative, other in alike:
+            for negative, other in others:
                 code = infix(code, "-" if negative else "+", other)
             sums.append(code)
         return sums

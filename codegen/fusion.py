@@ -24,7 +24,7 @@ Pairing = dict[Var, Var]
 
 @dataclass(eq=False)
 class Partials:
-    """A reduction that many programs each do a share of. `order` lists its kept axes as the partial results hold them."""
+    """A reduction that programs each do a share of. `order` lists its kept axes as the partial results hold them."""
 
     piece: Piece
     order: tuple[int, ...]
@@ -267,7 +267,7 @@ class Fuser:
         """The piece in the program's variables. Row variables of equal extent are shared, and with them their loads."""
         pool = [var for m in program.members for s in m.piece.segments for var in program.row(m.piece, s)]
         pool = list(dict.fromkeys(pool))
-        segments = []
+        segments: list[Segment] = []
         for segment in piece.segments:
             mine = piece.axes + segment.axes
             names = {var: pairing[var] for var in mine if var in pairing}

@@ -113,7 +113,7 @@ class Index:
             for inner in term.indices:
                 found |= inner.vars
                 self.lookups = tuple(dict.fromkeys(self.lookups + inner.lookups))
-        self.vars = frozenset(found)
+        self.vars: frozenset[Var] = frozenset(found)
 
     def __hash__(self) -> int:
         return self._hash

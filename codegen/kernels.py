@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from topsc.codegen.arguments import Argument
@@ -182,7 +183,7 @@ class _Assembler:
                 return branch(first)
             cuts = [first, (first + end) // 2, end] if end - first > self.branches else list(range(first, end + 1))
             lines = []
-            for low, high in zip(cuts, cuts[1:], strict=False):
+            for low, high in pairwise(cuts):
                 head = "else:" if high == end else f"{'if' if low == first else 'elif'} pid < {bounds[high - 1]}:"
                 lines += [Line(head), *(line.indented() for line in choose(low, high))]
             return lines

@@ -164,7 +164,7 @@ class _Placer:
 
 
 def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Plan:
-    """The buffers and views of a graph's inputs and outputs, with no launches. The caller gives those named in `out`."""
+    """The buffers and views of a graph's inputs and outputs, with no launches. `out` names those given."""
     placer = _Placer(graph, facts)
     results: dict[str, Buffer | View] = {}
     for output in graph.outputs:

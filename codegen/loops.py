@@ -126,7 +126,7 @@ class LoopWriter:
 
     def mask(self, axes: Iterable[Axis], *more: Code) -> Code | None:
         """Which elements of a tile with these axes exist, and pass the tests in `more`."""
-        lives = []
+        lives: list[Code] = []
         for axis in sorted(axes):
             dim = self.dims[axis.position]
             ways = 1 if axis == self.axis(dim) else int(axis.length.split()[0])

@@ -203,9 +203,9 @@ class Lowering:
             if not phase.terms and not self.facts.general:
                 return zero
             var = next(iter(phase.terms), None)
-            if self._ranges.demanding and isinstance(var, Var) and not self.facts.general:
-                if self.facts.at_most(var.extent, MOST_UNROLLED):
-                    raise unroll(var, self.facts.fix(var.extent))
+            may_unroll = self._ranges.demanding and not self.facts.general
+            if may_unroll and isinstance(var, Var) and self.facts.at_most(var.extent, MOST_UNROLLED):
+                raise unroll(var, self.facts.fix(var.extent))
             tests += (compare("==", phase, wanted),)
         value = yield node.x, replaced(place, node.axis, position), guard + tests
         return _select(Holds(tests, DType.bool), value, zero) if tests else value

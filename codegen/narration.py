@@ -57,8 +57,8 @@ class Narrator:
         notes = []
         if finished := [self.name(piece.target) for piece in pieces if piece.finishing]:
             notes.append(
-                f"finishes {_listed(finished)}: the launch before split the reduction across programs, to fill the chip "
-                "or to share loads, and adding the shares here keeps the bits the same on each run. A reduction that "
+                f"finishes {_listed(finished)}: the launch before split the reduction across programs, to fill the "
+                "chip or share loads, and adding the shares here keeps the bits the same on each run. A reduction that "
                 "keeps more of its axes, or a gradient that is not asked for, needs no such launch"
             )
         if number and (added := [self.name(piece.target) for piece in pieces if piece.op == "add"]):

@@ -24,7 +24,7 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Shelf:
-    """Holes that place a column task's results: part `f` of the state of share `s` is at `start + s*pitch + f*width`."""
+    """Holes that place a column task's results: part `f` of share `s`'s state is at `start + s*pitch + f*width`."""
 
     start: Size
     pitch: Size

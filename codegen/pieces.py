@@ -200,7 +200,7 @@ class Cutter:
         return replace(piece, segments=tuple(segments))
 
     def _demand_interleaving(self, piece: Piece, segment: Segment, value: Scalar) -> None:
-        """A loop of 2 or 4 that is innermost for one tensor and not for another is unrolled, into interleaved accesses."""
+        """Unrolls a loop of 2 or 4 that is innermost for one tensor and not for another, into an interleaving."""
         for var in piece.axes + segment.axes:
             if self.memory.facts.peek(var.extent) not in (2, 4) or len(piece.axes + segment.axes) == 1:
                 continue

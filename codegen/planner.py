@@ -178,7 +178,7 @@ class _Planner:
             if any(task.write for task in body.tasks):
                 groups.setdefault(body, Group(body, [])).fillings.append(filling)
         tilers = [Tiler(group, facts, target) for group in groups.values()]
-        warps = max(tiler.wanted_warps() for tiler in tilers)
+        warps = target.warps or max(tiler.wanted_warps() for tiler in tilers)
         tilings = [tiler.tile(warps, len(tiler.group.fillings)) for tiler in tilers]
         room = lay_out(fuser.partials, tilings, self.memory, self.names.take("partials") if fuser.partials else "")
         self.scratch += room.buffers.values()

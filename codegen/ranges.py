@@ -150,9 +150,9 @@ class Ranges:
             if coarse is not None and self.facts.at_most(coarse[3], step):
                 quotient, remainder = self.divide(coarse[0], count)
                 return high + quotient, remainder * step + coarse[1]
-        elif self.demanding and step == 1 and isinstance(term, Var) and len(low.terms) == 1 and start == 0:
-            if self.quotient(term.extent, by) is not None:
-                raise Factor(term, by)
+        alone = step == 1 and len(low.terms) == 1 and start == 0
+        if self.demanding and alone and isinstance(term, Var) and self.quotient(term.extent, by) is not None:
+            raise Factor(term, by)
         if self.facts.at_most(end, by):
             return high, low
         return high + index_of(Div(low, by)), index_of(Mod(low, by))

@@ -111,9 +111,9 @@ def refine(pieces: list[Piece], cutter: Cutter, available: Container[Node]) -> l
                         for theirs in regions.values()
                         if theirs is not uses and any(other.piece.target is not use.piece.target for other in theirs)
                     ]
-                    if use.piece not in demands and (demand := _demand(use.place, others, ranges)) is not None:
-                        if cutter.afford(use.piece, demand):
-                            demands[use.piece] = use.segment, demand
+                    demand = None if use.piece in demands else _demand(use.place, others, ranges)
+                    if demand is not None and cutter.afford(use.piece, demand):
+                        demands[use.piece] = use.segment, demand
         if not demands:
             break
         pieces = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -42,7 +41,7 @@ def write_body(
     origins: list[Origin | None],
     wide: bool,
 ) -> Function:
-    """`shelves` says where each column task's partial results go, and `origins` what the spec calls each task's value."""
+    """`shelves` says where each column task's partial results go, and `origins` where each task comes from."""
     sheet = Sheet()
     pid = Code(sheet.names.take("pid"))
     arguments = Arguments(tiling.group, buffers, alignment, sheet.names, wide)
@@ -147,8 +146,7 @@ class _StageWriter:
             reducer.update(state, value, live)
         if depth == sheet.depth:
             return finish(state)
-        later: Callable[[], None] = lambda: finish(state)  # noqa: E731
-        return sheet.scopes[depth + 1].after.append(later)
+        return sheet.scopes[depth + 1].after.append(lambda: finish(state))
 
     def _conclude(self, number: int) -> None:
         task, reducer = self.body.tasks[number], self._reducer(number)

@@ -1,4 +1,4 @@
-"""Prepares a graph for cutting: picks each reduction's form, and the values too heavy to work out where they are used."""
+"""Prepares a graph for cutting: picks each reduction's form, and the values too heavy to work out in place."""
 
 from __future__ import annotations
 
@@ -69,10 +69,10 @@ def _as_reduction(node: Scatter) -> Node:
         return (*shape[:axis], *middle, *shape[axis + 1 :])
 
     both = around(node.extent, shape[axis])
-    x, index = (Broadcast(Reshape(part, around(ONE, shape[axis])), both) for part in (node.x, node.index))
-    index = Map("promote", (index,), DType.i64)
-    slot = Reshape(Iota(node.extent), tuple(node.extent if at == axis else ONE for at in range(len(both))))
-    slot = Broadcast(slot, both)
+    wide_index = Map("promote", (node.index,), DType.i64)
+    x, index = (Broadcast(Reshape(part, around(ONE, shape[axis])), both) for part in (node.x, wide_index))
+    slots = Reshape(Iota(node.extent), tuple(node.extent if at == axis else ONE for at in range(len(both))))
+    slot = Broadcast(slots, both)
     named = apply("or", apply("eq", index, slot), apply("eq", apply("add", index, filled(node.extent, index)), slot))
     return Reshape(Reduce("sum", apply("where", named, x, filled(0.0, x)), (axis + 1,)), node.shape)
 

@@ -13,7 +13,8 @@ class Target:
     row: int = 8192  # the longest row that stays in registers
     pieces: int = 64  # how many pieces one value may be cut into, beyond the parts of its concats
     branches: int = 16  # the most pieces of one body that a kernel lists; more go in a table
-    offset_limit: int = 2**31 - 1  # the largest offset that 32-bit arithmetic may meet
+    offset_limit: int = 2**31 - 2**26  # for 32-bit arithmetic, with room for a last tile or step to overshoot
+    warps: int | None = None  # a tuned count for every launch, in place of the rule's
 
 
 TARGETS = {

@@ -34,7 +34,8 @@ class Group:
 
     def add(self, values: list[Size], meaning: Hole) -> Size:
         """A new hole, with a value for each program."""
-        return [filling.add(value, meaning) for filling, value in zip(self.fillings, values, strict=True)][0]
+        (hole,) = {filling.add(value, meaning) for filling, value in zip(self.fillings, values, strict=True)}
+        return hole
 
 
 @dataclass(eq=False)
@@ -303,7 +304,7 @@ class Tiler:
         return room // (taken * self._set_sweeps(tiling, max(1, room // taken) if row_lanes or body.spread else 1))
 
     def _parts(self, tiling: Tiling, filling: Filling, bodies: int) -> Size:
-        """Enough programs to fill the chip, and no more than there are blocks, or than keep the partial results small."""
+        """Enough programs to fill the chip; no more than there are blocks, or than keep the partial results small."""
         body, target = self.body, self.target
         others = maximum(tiling.count(filling, tiling.grid) * bodies, 1)
         parts = (ONE * (target.processors * max(1, RESIDENT_WARPS // tiling.warps))) // others
