@@ -26,6 +26,7 @@ def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Ex
         return Mistake(message, hint or f"it is {callee.name}({', '.join(named)})", span=node.span, spelling=True)
 
     paired: dict[str, syntax.Expression] = {}
+    hint: str | None
     after_keyword = False
     for position, argument in enumerate(call.arguments):
         if isinstance(argument, syntax.Keyword):

@@ -135,7 +135,8 @@ class Binding:
         wanted, why = parameter.dtype, ""
         if isinstance(wanted, str):
             self._sources.setdefault(wanted, (parameter, index, None))
-            wanted, why = self.dtypes.setdefault(wanted, tensor.dtype), f" ({wanted}, from {self.source(wanted)})"
+            why = f" ({wanted}, from {self.source(wanted)})"
+            wanted = self.dtypes.setdefault(wanted, tensor.dtype)
         if wanted is not None and tensor.dtype is not wanted:
             raise self._error(f"{label(parameter.name, index)} must have dtype {wanted}{why}, but has {tensor.dtype}")
         if pattern and not pattern.fits(len(shape)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from topsc.dsl import arguments, equating, hints, indexing, matching, operators
@@ -119,7 +120,7 @@ class Checker:
         if not targets.unpack:
             return [(names[0], value)]
         if value is UNKNOWN or isinstance(value, UnknownList):
-            value = [UNKNOWN if value is UNKNOWN else self.context.sample(value) for _ in names]
+            value = [self.context.sample(value) for _ in names]
             self._claim(value)
         span = targets.names[0].span
         if not isinstance(value, list | tuple):
@@ -278,9 +279,7 @@ class Checker:
         except Undecided:
             pass
         # A fault in one branch may be why the other is there, so it waits for a call that takes it.
-        outcomes = [
-            self._suppose(lambda branch=branch: self.evaluate(branch)) for branch in (node.then, node.otherwise)
-        ]  # type: ignore[misc]
+        outcomes = [self._suppose(partial(self.evaluate, branch)) for branch in (node.then, node.otherwise)]
         a, b = outcomes
         if isinstance(a, Mistake) and isinstance(b, Mistake):
             raise a
@@ -329,7 +328,7 @@ class Checker:
         loop = node.loops[level]
         items = self.evaluate(loop.items)
         if items is UNKNOWN or isinstance(items, UnknownList):
-            self.scope.update(self._unpack(loop.targets, UNKNOWN if items is UNKNOWN else self.context.sample(items)))
+            self.scope.update(self._unpack(loop.targets, self.context.sample(items)))
             made = self._turn(node, level)
             return UnknownList(made[0] if isinstance(made, list) and len(made) == 1 else UNKNOWN)
         if not isinstance(items, list | tuple):
@@ -368,7 +367,7 @@ class Checker:
             return None
         if not isinstance(function, syntax.Name):
             raise Mistake("only an op or a builtin can be called", "write * to multiply", spelling=True)
-        name = function.name
+        name, hint = function.name, None
         if name in self.scope:
             hides = name in self.visible or name in BUILTINS
             hint = f"it hides the op {name}; give it another name" if hides else "write * to multiply, or [] to index"

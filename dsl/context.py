@@ -16,7 +16,18 @@ from topsc.dsl.facts import Facts, Relation, at_most
 from topsc.dsl.graph import COMPARISONS, Input, Map, Node, Origin, Take, topological
 from topsc.dsl.reals import Number
 from topsc.dsl.sizes import ZERO, Atom, Shape, Size, Symbol, Values, size, symbol
-from topsc.dsl.values import UNKNOWN, Mistake, RealRelation, Test, Undecided, UnknownList, Value, count, number_text
+from topsc.dsl.values import (
+    UNKNOWN,
+    Mistake,
+    RealRelation,
+    Test,
+    Undecided,
+    Unknown,
+    UnknownList,
+    Value,
+    count,
+    number_text,
+)
 from topsc.grammar.source import Span
 
 
@@ -69,6 +80,8 @@ class Context:
     def resolve(self, value: Size) -> Size:
         """The one form of all the sizes that the conditions make equal to this one."""
         if value.constant is not None or not (self.equal_to or self.exact):
+            return value
+        if (name := value.as_symbol) and name not in self.equal_to:
             return value
         if value not in self._resolved:
             current = value
@@ -189,8 +202,10 @@ class Context:
         self.open_dtypes[made] = self.is_open(like)
         return made
 
-    def sample(self, items: UnknownList) -> Value:
+    def sample(self, items: UnknownList | Unknown) -> Value:
         """One item, whose unknown sizes are its own."""
+        if isinstance(items, Unknown):
+            return UNKNOWN
         if isinstance(items.item, Node):
             shape = tuple(self.stand_in() if n.symbols() & self.stand_ins else n for n in items.item.shape)
             return self.placeholder(items.item, shape)

@@ -45,7 +45,7 @@ def divide(context: Context, whole: Size, divisor: Size, reason: str, explain: C
 
 def broadcast(context: Context, a: Size, b: Size, explain: Callable[[], Mistake], one_way: bool = False) -> Size:
     """The size of an axis along which `a` and `b` meet. With `one_way`, only `a` may be repeated."""
-    if a == b or a == ONE:
+    if a in (b, ONE):
         return b
     if b == ONE and not one_way:
         return a

@@ -28,7 +28,7 @@ _LARGE = {1: (1 << 20,), 2: (8192, 1024), 3: (8, 2048, 1024), 4: (8, 32, 128, 12
 
 
 class _Draft:
-    """One choice of ranks, lengths and dtypes, and the numbers, which can still change. The first is the typical one."""
+    """One choice of ranks, lengths and dtypes, with numbers that can still change. The first is typical."""
 
     def __init__(
         self, signature: Signature, given: Mapping[str, Any], dtype: DType, large: bool, report: Report, attempt: int
@@ -112,8 +112,8 @@ class _Draft:
     def _dtype(self, parameter: Parameter) -> DType:
         if isinstance(parameter.dtype, DType):
             return parameter.dtype
-        if parameter.dtype in self.given:
-            return DTYPE_NAMES.get(self.given[parameter.dtype], self.given[parameter.dtype])
+        if parameter.dtype and parameter.dtype in self.given:
+            return DTYPE_NAMES.get(str(self.given[parameter.dtype]), self.dtype)
         typical = self.wanted.get(parameter.name, self.dtype)
         if self.attempt < _ATTEMPTS // 3 or parameter.dtype:
             return typical
@@ -224,7 +224,9 @@ def search(
             except ShapeError as error:
                 failed = getattr(error, "failed", None)
                 first = error if not attempt else first
+            if not isinstance(failed, Relation):
+                break
             broken.append(failed)
-            if not isinstance(failed, Relation) or not draft.repair(broken):
+            if not draft.repair(broken):
                 break
     raise first or ShapeError(f"{op}: found no valid arguments with these sizes")

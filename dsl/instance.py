@@ -61,7 +61,7 @@ class Results:
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """An op's graph for all calls of one `Binding.key` that keep `guards`. Such a call is bad if it breaks a condition."""
+    """An op's graph for all calls of one `Binding.key` that keep `guards`. A bad one breaks a condition."""
 
     graph: Graph
     sources: tuple[InputSource, ...]
@@ -71,7 +71,7 @@ class Instance:
 
     def serves(self, values: Values) -> bool:
         memo: dict[Any, int] = {}
-        tests = (*self.guards, *(condition.relation for condition in self.conditions))
+        tests: tuple[Test, ...] = (*self.guards, *(condition.relation for condition in self.conditions))
         return all(test.evaluate(values, memo) for test in tests)
 
 
@@ -118,7 +118,7 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
         frozenset(node.name for node in sources),
     )
     results = Results(tuple(items), isinstance(value, tuple))
-    guards = (*context.facts.guards, *context.real_guards)
+    guards: tuple[Test, ...] = (*context.facts.guards, *context.real_guards)
     return Instance(graph, tuple(sources.values()), results, tuple(context.conditions.values()), guards)
 
 

@@ -58,7 +58,7 @@ def scalar_dtype(value: Number) -> DType:
 
 
 def result_type(operands: Sequence[Node | Number]) -> DType:
-    """Tensors with axes decide. 0-d tensors, and after them numbers, count only if of a higher kind: bool, int, float."""
+    """Tensors with axes decide. 0-d tensors, and after them numbers, count only if of a higher kind."""
     tiers: tuple[list[DType], ...] = ([], [], [])
     for operand in operands:
         if isinstance(operand, Node):

@@ -86,7 +86,7 @@ def _power(context: Context, base: Size, exponent: int) -> int | Size:
 def bounded(context: Context, value: Size) -> Size:
     """The size, if it is small enough to work with."""
     for monomial, coefficient in value.terms:
-        if abs(coefficient) > limits.INTEGER:
+        if abs(coefficient.numerator) > limits.INTEGER:
             raise Mistake(
                 "this integer is past the limit of 64 bits", "write one of the numbers as a float", fatal=True
             )

@@ -170,9 +170,9 @@ def solving_order(axes: Sequence[Axis], known: Iterable[str]) -> list[tuple[int,
     """Which axis gives which size. Bare names go first, and a factor that may be 0, or a `B|1`, last."""
     solved, order = set(known), []
     for position, axis in enumerate(axes):
-        if not axis.or_one and axis.size is not None and (name := axis.size.as_symbol) and name.name not in solved:
-            solved.add(name.name)
-            order.append((position, name.name))
+        if not axis.or_one and axis.size is not None and (bare := axis.size.as_symbol) and bare.name not in solved:
+            solved.add(bare.name)
+            order.append((position, bare.name))
     waiting = {axis: position for position, axis in reversed(list(enumerate(axes))) if axis.names - solved}
     while ready := [
         (axis.or_one, axis.linear[name][0].constant is None, position, name)
@@ -241,6 +241,7 @@ def _parameter(written: syntax.Parameter, constant: Callable[[syntax.Expression]
 
 
 def _type(node: syntax.Expression) -> tuple[Kind, Pattern | None, DType | str | None]:
+    hint: str | None
     match node:
         case syntax.Parentheses():
             return _type(node.inner)
@@ -249,10 +250,9 @@ def _type(node: syntax.Expression) -> tuple[Kind, Pattern | None, DType | str | 
         case syntax.List():
             return "tensor", _pattern(node.items), None
         case syntax.Index(value=syntax.Name(name="list")):
-            if len(node.items) == 1 and isinstance(item := node.items[0], syntax.Name):
-                if item.name in ("int", "tensor", "Tensor"):
-                    hint = "write ints" if item.name == "int" else "write list"
-                    raise Mistake("list[...] holds the shape of the items, not their type", hint, span=item.span)
+            if [item.span.text for item in node.items] in (["int"], ["tensor"], ["Tensor"]):
+                hint = "write ints" if node.items[0].span.text == "int" else "write list"
+                raise Mistake("list[...] holds the shape of the items, not their type", hint, span=node.span)
             return "list", _pattern(node.items), None
         case syntax.Index(value=syntax.Name(name=name)):
             if name in ("tensor", "Tensor"):
@@ -339,7 +339,8 @@ def _check_names(signature: Signature, axes: list[Axis]) -> list[Mistake]:
     kinds = {parameter.name: parameter.kind for parameter in signature.parameters}
     known = {name for name, kind in kinds.items() if kind == "int"}
     known |= {name for _, name in solving_order(axes, known)}
-    mistakes, reported = [], set()
+    mistakes: list[Mistake] = []
+    reported: set[str] = set()
     for declared in (*signature.parameters, *(signature.results or ())):
         is_result = declared.name not in kinds
         if isinstance(name := declared.dtype, str):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any, NamedTuple
 
-from lark import Transformer
+from lark import Token, Transformer
 
 from topsc.grammar import limits, syntax
 from topsc.grammar.errors import Diagnostic, SpecError
@@ -30,7 +30,7 @@ def _span(first: Any, last: Any) -> Span:
 
 
 def _kind(part: Any) -> str | None:
-    return part.value.kind if isinstance(part, str) else None
+    return part.value.kind if isinstance(part, Token) else None
 
 
 def _nodes(parts: Parts) -> tuple[Any, ...]:
