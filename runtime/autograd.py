@@ -13,7 +13,7 @@ from topsc.runtime import private, transforms
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.derivatives import Stage, differentiate
 from topsc.runtime.programs import Job, Tensors
-from topsc.runtime.ready import Floats
+from topsc.runtime.ready import Floats, Ready
 from topsc.runtime.tensors import fingerprint, in_memory, is_plain
 
 Prepared = Callable[[Tensors, Floats], Sequence[Tensor]]
@@ -34,12 +34,12 @@ class Differentiable:
         self.derivation = differentiate(job, wanted)
         self.ready = job.of(self.derivation.forward).ready()
         self.apply = _named_apply(job.program.graph.name)
-        self.backward: Bounded[tuple[Any, ...], tuple[Stage, Prepared]] = Bounded(_LAYOUTS)
+        self.backward: Bounded[tuple[Any, ...], tuple[Stage, Prepared, list[int]]] = Bounded(_LAYOUTS)
 
     def __call__(self, tensors: Tensors, floats: Floats) -> Sequence[Tensor]:
         return self.apply(self, floats, *tensors)
 
-    def gradients(self, held: Sequence[Any], floats: Floats) -> list[Tensor | None]:
+    def gradients(self, ctx: Any, held: Sequence[Any], floats: Floats) -> list[Tensor | None]:
         """Each input's gradient, given the saved tensors and then the cotangents."""
         key = found = None
         if private.is_plain_eager():
@@ -52,23 +52,29 @@ class Differentiable:
                 found = self.backward.get(key)
             except RuntimeError:
                 pass
-        if found is None:
-            return self._first_gradients(held, floats, key)
-        stage, run = found
-        return stage.scatter(run(stage.gather(held), floats))
+        stage, run, overlapping = found or self._prepare_backward(held, key)
+        results = run(stage.gather(held), floats)
+        if overlapping:
+            ctx.overlapping = [results[index] for index in overlapping]  # autograd then copies them
+        return stage.scatter(results)
 
-    def _first_gradients(self, held: Sequence[Any], floats: Floats, key: Any) -> list[Tensor | None]:
+    def _prepare_backward(self, held: Sequence[Any], key: Any) -> tuple[Stage, Prepared, list[int]]:
         present = tuple([cotangent is not None for cotangent in held[len(self.derivation.kept) :]])
         stage = self.derivation.backward(present, torch.is_grad_enabled())
         job, given = self.job.of(stage.program), stage.gather(held)
         if not is_plain(given):
-            return stage.scatter(transforms.apply(job, given, floats))
+            return stage, functools.partial(transforms.apply, job), []
         tensors = in_memory(stage.program.graph.name, stage.program.given, given)
         job.check(tensors)
         run = prepare(job, tensors)
-        if key is not None and tensors is given:
-            self.backward.keep(key, (stage, run))
-        return stage.scatter(run(tensors, floats))
+        ready = run.ready if isinstance(run, Differentiable) else run
+        assert isinstance(ready, Ready)
+        ready.hand_on_gradients()
+        if tensors is not given:
+            return stage, lambda _, floats: run(tensors, floats), ready.overlapping
+        if key is not None:
+            self.backward.keep(key, (stage, run, ready.overlapping))
+        return stage, run, ready.overlapping
 
 
 class Fused(torch.autograd.Function):
@@ -87,7 +93,7 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.op.gradients(ctx.saved_tensors + cotangents, ctx.floats)
+        return None, None, *ctx.op.gradients(ctx, ctx.saved_tensors + cotangents, ctx.floats)
 
 
 @functools.lru_cache(maxsize=1024)

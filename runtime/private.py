@@ -105,6 +105,7 @@ def hint(number: Any) -> Any:
 # Triton's driver and launcher.
 
 drivers = triton.runtime.driver
+_knobs = triton.knobs.runtime
 
 
 def active_driver() -> Any:
@@ -124,9 +125,7 @@ def surroundings() -> tuple[Any, ...]:
 
 def is_observed() -> bool:
     """Whether a profiler, PyTorch's or Triton's, wants to hear of launches."""
-    return bool(
-        _profiler.get("_is_profiler_enabled", True) or getattr(triton.knobs.runtime.launch_enter_hook, "calls", 1)
-    )
+    return _profiler.get("_is_profiler_enabled", True) or bool(getattr(_knobs.launch_enter_hook, "calls", True))
 
 
 def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
@@ -222,7 +221,7 @@ def _interpreting() -> Iterator[None]:
         return _rewritten(function)(*args, **kwargs)
 
     state = dict(vars(builder))
-    scope = interpreter._patch_lang(find)
+    scope = interpreter._patch_lang(cast_as_a_gpu_does)
     try:
         options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
         vars(builder).update(cast_impl=cast_as_a_gpu_does, create_assert=check, options=options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from topsc.runtime.tables import Table
 
 Floats = Sequence[float]
 """The values of a call's float parameters, in order. They travel apart from its sizes, so no cache is keyed on them."""
+Strided = tuple[int, tuple[int, ...], tuple[int, ...], int]
+"""A view: its base's slot, its shape, its strides and its offset."""
 
 _INT32 = range(-(2**31), 2**31)
 _STREAM = 3  # its place among the launcher's arguments
@@ -39,15 +42,46 @@ class Ready:
         stored = [result.base if isinstance(result, View) else result for result in plan.results]
         given = [*plan.inputs, *(result for result in plan.results if isinstance(result, Buffer) and result.given)]
         made = [buffer for buffer in dict.fromkeys([*stored, *plan.scratch]) if not buffer.given]
-        views = [result for result in dict.fromkeys(plan.results) if isinstance(result, View)]
-        held: list[Buffer | View] = [*given, *made, *views]
-        self.slots = {item: slot for slot, item in enumerate(held)}
+        self.slots = {buffer: slot for slot, buffer in enumerate([*given, *made])}
         self.allocations = [(self.sizes(new.shape), self.sizes(new.strides), TORCH_DTYPES[new.dtype]) for new in made]
-        self.views = [
+        self.views: list[Strided] = []
+        self.results: list[int] = []
+        self.overlapping: list[int] = []
+        for result in plan.results:
+            self.results.append(self._view(result) if isinstance(result, View) else self.slots[result])
+
+    def _view(self, view: View) -> int:
+        self.views.append(
             (self.slots[view.base], self.sizes(view.shape), self.sizes(view.strides), self.size(view.offset))
-            for view in views
-        ]
-        self.results = [self.slots[result] for result in plan.results]
+        )
+        return len(self.slots) + len(self.views) - 1
+
+    def hand_on_gradients(self) -> None:
+        """Arranges the views for autograd, which keeps as `.grad`, and later adds into, any dense tensor that it alone holds.
+
+        So equal views become one tensor, a view of a whole cotangent is that cotangent, and `overlapping` lists the
+        other results that share elements, which the caller must hold on to.
+        """
+        first, views, self.views = len(self.slots), self.views, []
+        bases = {slot: buffer for buffer, slot in self.slots.items()}
+        slots: dict[Strided, int] = {}
+        for base in {view[0] for view in views}:
+            slots[base, self.sizes(bases[base].shape), self.sizes(bases[base].strides), 0] = base
+        for view in views:
+            if view not in slots:
+                slots[view] = first + len(self.views)
+                self.views.append(view)
+        self.results = [slot if slot < first else slots[views[slot - first]] for slot in self.results]
+        ends: dict[int, int] = {}
+        shared = set()
+        for view in sorted(self.views, key=lambda view: view[3]):
+            base, shape, strides, start = view
+            count = math.prod(shape)
+            if count and count == 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)):
+                if start < ends.get(base, start):
+                    shared.add(slots[view])
+                ends[base] = max(ends.get(base, 0), start + count)
+        self.overlapping = [index for index, slot in enumerate(self.results) if slot in shared]
 
     def size(self, size: Size) -> int:
         return size.evaluate(self.values, self._memo)
@@ -109,6 +143,7 @@ class Launched(Ready):
         if machine.current_device() != machine.index:
             return on_device(machine, self, tensors, floats)
         buffers = self.allocate(tensors)
+        observed = private.is_observed()
         stream = machine.current_stream(machine.index)
         for step in self.steps:
             arguments = step.arguments.copy()
@@ -119,7 +154,7 @@ class Launched(Ready):
                 arguments[place] = formula(floats)
             if step.tables:
                 tables = step.fill_tables(arguments, buffers, stream)  # noqa: F841 (held until the launch is queued)
-            if private.is_observed():
+            if observed:
                 step.launch_observed(arguments)
             else:
                 step.launch(*arguments)

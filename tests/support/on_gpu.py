@@ -1,5 +1,7 @@
 """Behind `pytest --gpu`: what a test would interpret on CPU tensors is compiled and launched on copies on the GPU."""
 
+from dataclasses import replace
+
 import torch
 
 from topsc.runtime import machines
@@ -11,10 +13,12 @@ class Mirrored(Ready):
     """Whole storages are copied, so strides, offsets, alignment and overlap are those of the CPU tensors."""
 
     def __init__(self, job, device):
-        plan = job.program.plan(job.values, machines.interpreter.target)
+        machine = machines.machine_for("triton", device)
+        target = replace(machines.interpreter.target, warp_size=machine.target.warp_size)
+        plan = job.program.plan(job.values, target)
         super().__init__(plan, job.values, job.device)
         self.inputs = len(plan.inputs)
-        self.remote = Launched(plan, job.values, device, machines.machine_for("triton", device), job.floats)
+        self.remote = Launched(plan, job.values, device, machine, job.floats)
 
     def __call__(self, tensors, floats):
         storages = {}
