@@ -74,9 +74,10 @@ class Binding:
         parameter, index, axis = self._sources[name]
         return f"{'' if axis is None else f'axis {axis} of '}{label(parameter.name, index)}"
 
-    def provenance(self, names: list[str]) -> str:
-        """As in "D = 10, from axis 1 of x", for those of the names that were solved."""
+    def provenance(self, names: list[str], said: str = "") -> str:
+        """As in "D = 10, from axis 1 of x", for the solved names whose source has not been `said`."""
         solved = [name for name in names if name in self.signature.sizes and name in self._sources]
+        solved = [name for name in solved if f"{self.source(name)} has" not in said]
         return "; ".join(f"{name} = {self.values[name]}, from {self.source(name)}" for name in solved)
 
     def _error(self, message: str) -> ShapeError:

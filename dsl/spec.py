@@ -121,7 +121,7 @@ class Spec:
             with static.within_the_stack(self.span):
                 return instantiate(context, self.definition, binding, self._title)
         except Mistake as mistake:
-            origin = binding.provenance(sorted(name.name for name in context.mentioned))
+            origin = binding.provenance(sorted(name.name for name in context.mentioned), said=mistake.message)
             lines = [f"{self.name}: {mistake.message}" + (f" ({origin})" if origin else "")]
             lines += [f"{mistake.span}: note: in this expression"] if mistake.span else []
             error = ShapeError(printable("\n".join(lines + mistake.diagnostic.details())))

@@ -10,7 +10,7 @@ from topsc.dsl.checker import Checker
 from topsc.dsl.context import Context
 from topsc.dsl.definition import Definition
 from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import Relation
+from topsc.dsl.facts import Relation, at_most
 from topsc.dsl.graph import Input, Node, Origin
 from topsc.dsl.instance import check_returnable
 from topsc.dsl.matching import Scope
@@ -23,6 +23,7 @@ from topsc.dsl.values import (
     Mistake,
     OpenDType,
     Placed,
+    Test,
     Unbound,
     UnknownList,
     Value,
@@ -84,8 +85,14 @@ def check_at_rank(definition: Definition, rank: int) -> Report:
         condition.text
         for test, condition in context.conditions.items()
         if not (isinstance(test, Relation) and (test.left.symbols() | test.right.symbols()) & hidden)
+        if not _follows_from_another(context, test)
     )
     return Report(rank, mistakes, "" if mistakes else _type_text(context, value), conditions, context.wanted_dtypes)
+
+
+def _follows_from_another(context: Context, test: Test) -> bool:
+    """`0 <= G` is not worth listing beside `1 <= G`."""
+    return isinstance(test, Relation) and test.op == "<=" and at_most(test.left + 1, test.right) in context.conditions
 
 
 def _scope(context: Context, definition: Definition, rank: int) -> Scope:

@@ -80,6 +80,12 @@ def test_dtypes_are_pytorchs(body):
         torch.testing.assert_close(run(body, x=x, y=y), expected)
 
 
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "sum", "mean", "prod", "any", "all"])
+def test_an_empty_axis_is_as_in_pytorch(name):
+    x = torch.ones(2, 0)
+    torch.testing.assert_close(run(f"{name}(x, 1)", x=x), getattr(torch, name)(x, 1), equal_nan=True)
+
+
 def test_two_dropouts_keep_their_share_independently():
     kept = run("stack([dropout(x, 0.25), dropout(x, 0.25)])", x=torch.ones(20_000))
     torch.testing.assert_close(kept.unique(), torch.tensor([0, 4 / 3]))
