@@ -199,7 +199,7 @@ def _arrange(order: Sequence[int | None], tensors: Sequence[Tensor], device: tor
 
 
 def _accepts(bound: Bound) -> Accepts | None:
-    """Floats are in no key, so what the op asks of them (`require p < 1`, `a if p > 0 else b`) is asked at each call."""
+    """Floats are in no key, so each call is asked what the op asks of them: `require p < 1`, `a if p > 0 else b`."""
     instance, job = bound.instance, bound.job
     asked = (*instance.guards, *(condition.relation for condition in instance.conditions))
     tests = [test for test in asked if not isinstance(test, Relation)]

@@ -90,6 +90,13 @@ def dispatches(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+@functools.cache
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """`empty_strided(shape, strides, dtype)` for while `device` is current. Inductor's own skips the dispatcher."""
+    quick = find(f"torch._C:_dynamo.guards._empty_strided_{device.type}") if device.type in ("cpu", "cuda") else None
+    return quick or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its Python preamble, which only serves `torch.func`."""
     base = find("torch._C:_FunctionBase")

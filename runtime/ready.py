@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Ready:
         return len(self.slots) + len(self.views) - 1
 
     def hand_on_gradients(self) -> None:
-        """Arranges the views for autograd, which keeps as `.grad`, and later adds into, any dense tensor that it alone holds.
+        """Arranges the views for autograd, which takes any dense tensor that it alone holds as `.grad`, to add into.
 
         So equal views become one tensor, a view of a whole cotangent is that cotangent, and `overlapping` lists the
         other results that share elements, which the caller must hold on to.
@@ -135,14 +136,14 @@ class Launched(Ready):
         self, plan: Plan, values: Values, device: torch.device, machine: Machine, names: Sequence[str]
     ) -> None:
         super().__init__(plan, values, device)
-        self.machine = machine
+        self.machine, self.empty = machine, private.allocator(device)
         self.steps = [Step(launch, self, names) for launch in plan.launches if self.size(launch.programs)]
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
         machine = self.machine
         if machine.current_device() != machine.index:
             return on_device(machine, self, tensors, floats)
-        buffers = self.allocate(tensors)
+        buffers = [*tensors, *starmap(self.empty, self.allocations)]
         observed = private.is_observed()
         stream = machine.current_stream(machine.index)
         for step in self.steps:

@@ -192,7 +192,8 @@ def test_without_pytorchs_private_parts_calls_take_the_general_way(interpreted, 
     assert_close((result, *torch.autograd.grad(result, x, x)), (4 * x, 4 * x))
 
 
-def test_the_public_apply_stands_in_for_the_quick_one(interpreted, monkeypatch):
+def test_the_public_apply_and_allocator_stand_in_for_the_quick_ones(interpreted, monkeypatch):
+    monkeypatch.setattr(private, "allocator", private.allocator.__wrapped__)
     monkeypatch.setattr(private, "find", lambda path, fallback=None: fallback)
     x = torch.randn(3, requires_grad=True)
     assert_close(torch.autograd.grad(topsc.loads("op slowly(x: [N]) { return 3 * x }").slowly(x), x, x), (3 * x,))
