@@ -10,7 +10,7 @@ from topsc.codegen.memory import Memory
 from topsc.codegen.pieces import Cutter, Piece, Segment, changed, major, volume
 from topsc.codegen.ranges import Cut, Factor, Ranges, unroll
 from topsc.dsl.graph import Node
-from topsc.dsl.sizes import ZERO, Size
+from topsc.dsl.sizes import ONE, ZERO, Size
 
 ROUNDS = 4  # shifted reads, as of x[1:] and x[:-1], would cut each other for ever
 CONTAINERS = 4  # only a tensor's few largest regions are cut, which keeps long lists linear
@@ -21,6 +21,7 @@ class Use:
     piece: Piece
     segment: Segment
     place: Place
+    is_stored: bool
 
 
 def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> list[dict[Hashable, list[Use]]]:
@@ -36,7 +37,7 @@ def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> li
             for tensor, place in accesses:
                 if all(index.is_affine for index in place):
                     regions = tensors.setdefault(tensor, {})
-                    regions.setdefault(memory.region(tensor, place).key, []).append(Use(piece, segment, place))
+                    regions.setdefault(memory.region(tensor, place).key, []).append(Use(piece, segment, place, tensor in available))
     return [regions for regions in tensors.values() if len(regions) > 1]
 
 
@@ -44,7 +45,7 @@ def _steps(index: Index) -> dict[Size, Var]:
     return {step: var for var, step in index.terms.items() if isinstance(var, Var)}
 
 
-def _inside(outer: Index, inner: Index, ranges: Ranges) -> list[tuple[Var, Size, Size]] | Cut | Factor | None:
+def _inside(outer: Index, inner: Index, ranges: Ranges, is_stored: bool) -> list[tuple[Var, Size, Size]] | Cut | Factor | None:
     """Where `inner` lies in each of `outer`'s loops, as a start and an extent; or how those loops must change first."""
     facts, mine, theirs = ranges.facts, _steps(outer), _steps(inner)
     if not all(facts.at_most(0, step) for step in (*mine, *theirs)):
@@ -59,9 +60,9 @@ def _inside(outer: Index, inner: Index, ranges: Ranges) -> list[tuple[Var, Size,
     distance, spans = inner.offset - outer.offset, []
     for step in sorted(mine, key=lambda step: (-facts.peek(step), step == 1)):
         var = mine[step]
-        if step not in theirs:
+        if step not in theirs and is_stored:  # one row of the data is not worth a cut, unless there are few
             return unroll(var, var.extent.constant) if var.extent.constant in (2, 3, 4) else None
-        start, extent = ranges.floor(distance, step), theirs[step].extent
+        start, extent = ranges.floor(distance, step), theirs[step].extent if step in theirs else ONE
         if not (facts.at_most(0, start) and facts.at_most(start + extent, var.extent)):
             return None
         spans.append((var, start, extent))
@@ -69,11 +70,11 @@ def _inside(outer: Index, inner: Index, ranges: Ranges) -> list[tuple[Var, Size,
     return spans if distance == 0 else None
 
 
-def _demand(outer: Place, inners: list[Place], ranges: Ranges) -> Cut | Factor | None:
+def _demand(outer: Use, inners: list[Place], ranges: Ranges) -> Cut | Factor | None:
     """A change to the loops of `outer` that brings it closer to the regions that lie inside it."""
     points: dict[Var, list[Size]] = {}
     for inner in inners:
-        answers = [_inside(mine, theirs, ranges) for mine, theirs in zip(outer, inner, strict=True)]
+        answers = [_inside(mine, theirs, ranges, outer.is_stored) for mine, theirs in zip(outer.place, inner, strict=True)]
         if None in answers:
             continue
         for answer in answers:
@@ -111,7 +112,7 @@ def refine(pieces: list[Piece], cutter: Cutter, available: Container[Node]) -> l
                         for theirs in regions.values()
                         if theirs is not uses and any(other.piece.target is not use.piece.target for other in theirs)
                     ]
-                    demand = None if use.piece in demands else _demand(use.place, others, ranges)
+                    demand = None if use.piece in demands else _demand(use, others, ranges)
                     if demand is not None and cutter.afford(use.piece, demand):
                         demands[use.piece] = use.segment, demand
         if not demands:

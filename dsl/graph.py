@@ -1,6 +1,6 @@
 """The tensor graph: a dozen primitives, interned so that equal subexpressions are one object.
 
-Each primitive's shape rule is here. Search for its name to find its other rules: the gradient in `dsl/gradients.py`,
+Each primitive's shape rule is here. Search for its name to find its other rules: the gradient in `dsl/derivatives.py`,
 the index map in `codegen/lowering.py` and the PyTorch meaning in `runtime/evaluate.py`.
 
 Constructors check nothing: two shapes that a condition of the op makes equal may differ in form. A node's `dtype` is
