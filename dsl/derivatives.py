@@ -163,16 +163,24 @@ def shares(g: Node, y: Node) -> list[tuple[Node, Node]]:
     return [(operand, share) for operand, share in pairs if share is not None]
 
 
+def _is_peak(node: Node, top: Node) -> bool:
+    """Whether a node is `where(abs(top) < inf, top, 0)`."""
+    match node:
+        case Map("where", (Map("lt", (Map("abs", (tested,)), limit)), chosen, otherwise)):
+            return tested is top and chosen is top and literal(limit) == math.inf and literal(otherwise) == 0
+    return False
+
+
 def _softmax_total(y: Node) -> Reduce | None:
-    """The `sumexp(x)` in `y = exp(x - top) / (sumexp(x) + (top - top))`, where `top` is x's detached maximum.
+    """The `sumexp(x)` in `y = exp(x - peak) / (sumexp(x) + (top - top))`, as the prelude's softmax has it.
 
     That quotient's gradient needs only `y`, and half the arithmetic that its parts' gradients would take.
     """
     match y:
         case Map(
-            "div", (Map("exp", (Map("sub", (x, Broadcast(top))),)), Broadcast(Map("add", (Reduce() as total, poison))))
+            "div", (Map("exp", (Map("sub", (x, Broadcast(peak))),)), Broadcast(Map("add", (Reduce() as total, poison))))
         ):
-            is_top = top is apply("detach", Reduce("max", x, total.axes))
-            if is_top and total is Reduce("sumexp", x, total.axes) and poison is sub(top, top):
+            top = apply("detach", Reduce("max", x, total.axes))
+            if _is_peak(peak, top) and total is Reduce("sumexp", x, total.axes) and poison is sub(top, top):
                 return total
     return None
