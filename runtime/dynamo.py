@@ -14,5 +14,10 @@ from topsc.runtime import backends, recipes
 
 @torch.compiler.allow_in_graph
 def call_in_graph(token: str, backend: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return _call(token, backend, args, kwargs)
+
+
+@torch.compiler.disable  # after a graph break the call runs eagerly, and Dynamo must not trace it a second time
+def _call(token: str, backend: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with contextlib.nullcontext() if backend is None else backends.backend(backend):
         return recipes.loaded(token).operator(*args, **kwargs)

@@ -44,7 +44,12 @@ def _in_memory(tensor: Tensor, what: str) -> Tensor:
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     if not tensor.is_meta and tensor.numel():
         needed = tensor.storage_offset() * tensor.itemsize + extent(tensor)
-        if (held := tensor.untyped_storage().nbytes()) < needed:
+        try:
+            held = tensor.untyped_storage().nbytes()
+        except NotImplementedError:
+            hint = "in place of is_grads_batched=True or vectorize=True, use torch.func.vmap or torch.func.jacrev"
+            raise ShapeError(f"{what} has no memory for a kernel to read\nhint: {hint}") from None
+        if held < needed:
             raise ShapeError(f"{what} needs {needed} bytes, but its storage has been cut to {held}")
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 

@@ -202,6 +202,12 @@ def test_dropout_draws_its_seed_from_torchs_generator():
     assert torch.equal(masks[0], masks[1]) and not torch.equal(masks[1], masks[2])
 
 
+def test_batched_cotangents_are_refused_with_the_way_out():
+    a, b = leaves((3,), (3,))
+    with pytest.raises(topsc.ShapeError, match=r"torch\.func\.vmap"):
+        torch.autograd.grad(ops.mul(a, b), a, torch.eye(3), is_grads_batched=True)
+
+
 def test_retain_graph_allows_a_second_backward():
     a, b = leaves((3,), (3,))
     loss = ops.mul(a, b).sum()

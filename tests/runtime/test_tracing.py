@@ -91,6 +91,18 @@ def test_ready_made_ops_shared_gradients_and_dropout_compile_whole():
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
 
 
+def test_sizes_in_a_tensor_break_the_graph_and_run_eagerly():
+    compiled, x = torch.compile(lambda x, sizes: topsc.split(x + 1, sizes), backend="aot_eager"), torch.randn(5)
+    for sizes in ([2, 3], [4, 1]):
+        assert_close(compiled(x, torch.tensor(sizes)), (x + 1).split(sizes))
+
+
+def test_channels_last_results_keep_their_layout_under_inductor():
+    compiled = torch.compile(lambda a, b: topsc.depth_concat([2 * a, b]) + 1, fullgraph=True, dynamic=True)
+    a, b = (torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    assert_close(compiled(a, b), torch.cat([2 * a, b], 1) + 1, check_stride=True)
+
+
 def test_a_compiled_function_follows_the_backend(driver):
     compiled, a = torch.compile(ops.add, backend="aot_eager", fullgraph=True), torch.ones(2, 2)
     for name, launches in (("torch", 0), ("triton", 1), ("torch", 1)):
