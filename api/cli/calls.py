@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import unicodedata
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +22,7 @@ from topsc.grammar import limits, reading
 from topsc.grammar.errors import SpecError
 from topsc.grammar.source import Source
 
-__all__ = ["Example", "UsageError", "add_arguments", "examples", "load", "read"]
+__all__ = ["Example", "UsageError", "add_arguments", "examples", "load"]
 
 STDIN = "-"
 _LISTED = 4
@@ -75,21 +77,37 @@ def add_arguments(parser: argparse.ArgumentParser, dtype: str = "f32") -> None:
     parser.add_argument("--dtype", default=dtype, help="of the tensors that declare none (default: %(default)s)")
 
 
-def read(file: str) -> Source:
-    if file != STDIN:
-        return reading.from_file(file)
-    if sys.stdin is None:
+def read(file: str) -> tuple[str, bytes]:
+    """What errors call the file, and its bytes."""
+    if file == STDIN and sys.stdin is None:
         raise UsageError("standard input is closed")
-    data = sys.stdin.buffer.read(limits.FILE_BYTES + 1)
+    name = "<stdin>" if file == STDIN else file
+    try:
+        with nullcontext(sys.stdin.buffer) if file == STDIN else open(file, "rb") as stream:
+            return name, stream.read(limits.FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{name}: {_why_unreadable(file, error)}") from None
+
+
+def _why_unreadable(file: str, error: Exception) -> str:
+    if isinstance(error, IsADirectoryError):
+        return f"this is a folder, not a .tops file\nhint: name its files, as in {os.path.join(file, '*.tops')}"
+    if isinstance(error, FileNotFoundError):
+        return "no such file" + f"\nhint: did you mean {file}.tops?" * os.path.isfile(f"{file}.tops")
+    return f"cannot read the file: {getattr(error, 'strerror', None) or error}"
+
+
+def decoded(name: str, data: bytes) -> Source:
     if len(data) > limits.FILE_BYTES:
-        raise SpecError(f"<stdin>: the spec is larger than the limit of {limits.FILE_BYTES:,} bytes")
-    return reading.from_text(reading._decode(data, "<stdin>"), "<stdin>")
+        raise SpecError(f"{name}: the spec is larger than the limit of {limits.FILE_BYTES:,} bytes")
+    return reading.from_text(reading._decode(data, name), name)
 
 
 def load(file: str) -> Module:
-    if file != STDIN:
+    """The imports of standard input, or of a pipe, are relative to the current folder."""
+    if file != STDIN and os.path.isfile(file) and os.access(file, os.R_OK):
         return load_file(file)
-    source = read(file)
+    source = decoded(*read(file))
     return load_text(source.text, source.name)
 
 

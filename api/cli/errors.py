@@ -1,7 +1,21 @@
-"""The error of a command that was given the wrong words."""
+"""How a command's errors reach the user, and the exit status of each."""
 
-from topsc.grammar.errors import TopsError
+import sys
+
+from topsc.cli import terminal
+from topsc.grammar.errors import SpecError, TopsError, printable
 
 
 class UsageError(TopsError):
-    """It ends a command with status 2. Any other `TopsError` ends it with 1."""
+    """A command that was given the wrong words."""
+
+
+def report(error: TopsError) -> int:
+    """Prints the error, and gives the exit status."""
+    text = printable(str(error))
+    if not (isinstance(error, SpecError) and error.diagnostics[0].span):
+        text = f"topsc: error: {text.removeprefix('error: ')}"
+    for word, colour in (("error:", "red"), ("hint:", "green")):
+        text = text.replace(word, terminal.paint(word, colour, sys.stderr))
+    print(text, file=sys.stderr)
+    return 2 if isinstance(error, UsageError) else 1

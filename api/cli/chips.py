@@ -1,0 +1,58 @@
+"""The `--arch` option, and planning an example call for that chip."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+from typing import TYPE_CHECKING
+
+from topsc.cli.calls import Example
+from topsc.cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from topsc.inspection import Inspection
+
+DEFAULT = "sm_90"
+_NVIDIA = {70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121}
+_AMD = r"gfx(908|90a|942|950|1[012][0-5][0-9])"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        type=_arch,
+        default=DEFAULT,
+        help="the chip to compile for, such as sm_80, sm_100 or gfx942; it need not be present (default: %(default)s)",
+    )
+
+
+def _arch(text: str) -> str:
+    """LLVM ends the process on a chip that it does not know, so a slip must be caught before that."""
+    nvidia = re.fullmatch(r"sm_([0-9]{2,3})a?", text)
+    if not (nvidia and int(nvidia[1]) in _NVIDIA) and not re.fullmatch(_AMD, text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no chip; give one such as sm_80, sm_90, sm_100 or gfx942")
+    return text
+
+
+def inspect(example: Example, arch: str) -> Inspection:
+    """The launches of both passes, with a gradient for every float input."""
+    if os.environ.get("TOPSC_BACKEND", "") not in ("", "triton", "interpret", "torch"):
+        raise UsageError(f"TOPSC_BACKEND must be triton, interpret or torch, not {os.environ['TOPSC_BACKEND']!r}")
+    if largest_tensor(example) >= 2**59:
+        raise UsageError(f"{example}: these sizes make a tensor too large to address")
+    from topsc import inspection
+    from topsc.ops import Op
+    from topsc.runtime import arguments
+
+    # Not `op.inspect`, which cannot be told the chip when the op has a parameter called `arch`.
+    op = Op(example.spec)
+    return inspection.inspect(op.spec.name, op.bind(arguments.named(op.spec, (), example.tensors("meta"))), [], arch)
+
+
+def largest_tensor(example: Example) -> int:
+    """The elements of the largest value in the op's graph, with an empty axis counted as 1."""
+    graph, values = example.call.instance.graph, example.call.values
+    shapes = {node.shape for node in (*graph.inputs, *graph.nodes())}
+    return max((math.prod(max(1, extent.evaluate(values)) for extent in shape) for shape in shapes), default=0)

@@ -1,0 +1,170 @@
+"""Runs an op's kernels on random inputs, and measures each result and gradient against float64.
+
+The reference shares only the front end with the kernels: it is the graph as written, before any rewrite, run as
+PyTorch ops, and its gradients come from PyTorch's autograd.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topsc.cli.calls import Example
+from topsc.dsl.dtypes import DType
+from topsc.dsl.graph import Constant, Graph, Input, Map, Node, topological
+from topsc.grammar.errors import TopsError
+from topsc.ops import Op
+from topsc.runtime import backends
+from topsc.runtime.dtypes import DTYPES, TORCH_DTYPES
+from topsc.runtime.evaluate import evaluate
+
+LIMITS = {DType.f64: 1e-12, DType.f32: 1e-5, DType.f16: 2e-3, DType.bf16: 1e-2, DType.f8e4m3: 1e-1, DType.f8e5m2: 2e-1}
+"""On the norm of the error over the norm of the answer."""
+_ILL_CONDITIONED = 4  # times the error that PyTorch makes itself
+_NOISE = 1e-12  # an answer this small is float64's rounding of 0, since inputs are near 1
+
+Answers = list[Tensor | None]
+"""Each output of the graph, and then the gradient of each of its inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    name: str
+    type: str
+    error: float
+    limit: float
+    note: str = ""
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.limit
+
+
+def compare(example: Example, device: str, backend: str) -> dict[str, list[Comparison]]:
+    """The results under `forward`, and the gradients under `backward`."""
+    graph = example.call.instance.graph
+    try:
+        trial = _Trial(example, device, positive=False)
+        if trial.nans():  # a logarithm or a root says more on inputs for which it is defined
+            trial = min(trial, _Trial(example, device, positive=True), key=_Trial.nans)
+    except (IndexError, RuntimeError) as error:
+        if not isinstance(error, IndexError) and "ZeroDivision" not in str(error):
+            raise
+        raise TopsError(f"{example.spec.name} is not defined on the random inputs that were drawn: {error}") from None
+    names = [output.name for output in graph.outputs] + [f"d_{node.name}" for node in graph.inputs]
+    nodes = [output.node for output in graph.outputs] + list(graph.inputs)
+    own_error = functools.cache(lambda: trial.reference(lambda dtype: dtype.wide))
+    passes: dict[str, list[Comparison]] = {"forward": [], "backward": []}
+    for place, (got, want) in enumerate(zip(trial.kernels(backend), trial.exact, strict=True)):
+        if got is None and want is None:
+            continue
+        is_result = place < len(graph.outputs)
+        limit = _limit(nodes[place], topological([nodes[place]]) if is_result else graph.nodes())
+        found = _measured(names[place], nodes[place].dtype, got, want, limit)
+        if not found.holds and math.isfinite(found.error) and limit:
+            theirs = _measured("", nodes[place].dtype, own_error()[place], want, limit).error
+            if math.isfinite(theirs) and found.error <= _ILL_CONDITIONED * theirs:
+                note = f"ill-conditioned: PyTorch's own error is {theirs:.1e}"
+                found = replace(found, limit=_ILL_CONDITIONED * theirs, note=note)
+        passes["forward" if is_result else "backward"].append(found)
+    return passes
+
+
+class _Trial:
+    """One draw of inputs and cotangents."""
+
+    def __init__(self, example: Example, device: str, positive: bool) -> None:
+        self.example, self.device, self.instance = example, device, example.call.instance
+        self.arguments = example.tensors(device, positive=positive)
+        torch.manual_seed(0)
+        seed = torch.randint(2**62, (), device=device)  # the one that the op will draw
+        given = [(self.arguments.get(source.parameter or "", seed), source.index) for source in self.instance.sources]
+        self.inputs = [value if index is None else value[index] for value, index in given]
+        self.cotangents = [self._cotangent(output.node) for output in self.instance.graph.outputs]
+        self.exact = self.reference(lambda dtype: DType.f64)
+
+    def _cotangent(self, node: Node) -> Tensor:
+        shape = [extent.evaluate(self.example.call.values) for extent in node.shape]
+        return torch.randn(shape, device=self.device).to(TORCH_DTYPES[node.dtype])
+
+    def nans(self) -> int:
+        return sum(int(tensor.isnan().sum()) for tensor in self.exact if tensor is not None)
+
+    def reference(self, carried: Callable[[DType], DType]) -> Answers:
+        graph = _retyped(self.instance.graph, carried)
+        inputs = [
+            tensor.detach().to(TORCH_DTYPES[node.dtype]).requires_grad_(tensor.requires_grad)
+            for tensor, node in zip(self.inputs, graph.inputs, strict=True)
+        ]
+        return self._with_gradients(evaluate(graph, inputs, self.example.call.values, self.device), inputs)
+
+    def kernels(self, backend: str) -> Answers:
+        torch.manual_seed(0)
+        with backends.backend(backend):
+            returned = Op(self.example.spec)(**self.arguments)
+        results = self.instance.results
+        outputs: dict[int, Tensor] = {}
+        for item, value in zip(results.items, returned if results.is_tuple else [returned], strict=True):
+            if item.outputs:
+                outputs.update(zip(item.outputs, value if item.kind == "list" else [value], strict=True))
+        return self._with_gradients([outputs[place] for place in sorted(outputs)], self.inputs)
+
+    def _with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Answers:
+        pairs = [(y, seed.to(y.dtype)) for y, seed in zip(outputs, self.cotangents, strict=True) if y.requires_grad]
+        leaves = [x for x in inputs if x.requires_grad]
+        found: Any = [None] * len(leaves)
+        if pairs:
+            found = torch.autograd.grad([y for y, _ in pairs], leaves, [seed for _, seed in pairs], allow_unused=True)
+        gradients = iter(found)
+        return [*(y.detach() for y in outputs), *(next(gradients) if x.requires_grad else None for x in inputs)]
+
+
+def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
+    """The graph with every float in the dtype that `carried` gives for it. A `cast` still rounds."""
+    new: dict[Node, Any] = {}
+    for node in topological([*graph.inputs, *(output.node for output in graph.outputs)]):
+        made = node.with_operands(new.__getitem__)
+        if node.dtype.is_float and isinstance(made, Map) and made.op in ("cast", "uniform"):
+            made = Map("promote", (made,), carried(node.dtype))
+        elif node.dtype.is_float and isinstance(made, Input | Constant | Map):
+            made = type(made)(*made.fields[:-1], carried(node.dtype))
+        new[node] = made
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return Graph(graph.name, tuple(new[node] for node in graph.inputs), outputs)
+
+
+def _limit(answer: Node, nodes: list[Node]) -> float:
+    """That of the coarsest float on the way, since backward may read a rounded result. Integers must be exact."""
+    if not answer.dtype.is_float:
+        return 0.0
+    made = [node for node in nodes if isinstance(node, Map) and node.dtype.is_float]
+    return max(LIMITS[node.dtype] for node in (answer, *made))
+
+
+def _measured(name: str, dtype: DType, got: Tensor | None, want: Tensor | None, limit: float) -> Comparison:
+    """An absent gradient is zero."""
+    model: Any = want if got is None else got
+    title = f"{DTYPES[model.dtype] if model is got else dtype}{list(model.shape)}"
+    mine, exact = (torch.zeros_like(model) if tensor is None else tensor for tensor in (got, want))
+    if mine.shape != exact.shape:
+        return Comparison(name, title, math.inf, limit, f"its shape should be {list(exact.shape)}")
+    if not dtype.is_float:
+        wrong = int((mine != exact).sum())
+        return Comparison(name, title, wrong / max(1, mine.numel()), limit, f"{wrong:,} differ" if wrong else "")
+    mine, exact, stored = mine.double(), exact.double(), exact.to(TORCH_DTYPES[dtype]).double()
+    finite = mine.isfinite() & stored.isfinite()
+    if wrong := int((~finite & (mine != stored) & ~(mine.isnan() & stored.isnan())).sum()):
+        return Comparison(name, title, math.inf, limit, f"{wrong:,} differ in being NaN or infinite")
+    note = "" if finite.all() else f"{int((~finite).sum()):,} are NaN or infinite in both"
+    mine, exact = mine[finite], exact[finite]
+    if torch.equal(mine, exact):
+        return Comparison(name, title, 0.0, limit, note)
+    if (peak := float(exact.abs().max())) < _NOISE:
+        return Comparison(name, title, float((mine - exact).abs().max()), limit, "absolute, since the answer is 0")
+    return Comparison(name, title, float(((mine - exact) / peak).norm() / (exact / peak).norm()), limit, note)

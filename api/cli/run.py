@@ -1,0 +1,110 @@
+"""`topsc run`: both passes as generated kernels, held against float64."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from topsc.cli import calls, chips, terminal
+from topsc.cli.errors import UsageError
+from topsc.grammar.errors import printable
+from topsc.reports.figures import against_floor, counted, in_bytes, table
+
+if TYPE_CHECKING:
+    from topsc.cli.comparing import Comparison
+    from topsc.reports.traffic import Traffic
+
+_SLOW_PROGRAMS = 2000
+_ROWS = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    calls.add_arguments(parser)
+    parser.add_argument("--interpret", action="store_true", help="use the interpreter even if there is a GPU")
+
+
+def run(options: argparse.Namespace) -> int:
+    examples = calls.examples(options)
+    import torch
+
+    if torch.cuda.is_available() and not options.interpret:
+        chip = torch.cuda.get_device_properties(torch.cuda.current_device())
+        device, backend, memory = "cuda", "triton", chip.total_memory
+        arch = chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
+        print(f"Running generated kernels on the GPU: {chip.name} ({arch}).")
+    else:
+        device, backend, arch = "cpu", "interpret", chips.DEFAULT
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        why = "" if options.interpret else ", since PyTorch sees no GPU"
+        print(f"Running generated kernels in Triton's interpreter{why}. They are planned for {arch}.")
+    failed = []
+    for example in examples:
+        _refuse_if_too_large(example, memory)
+        print(f"\n{terminal.paint(printable(str(example)), 'bold')}", flush=True)
+        try:
+            failed += [] if _run(example, device, backend, arch) else [example.spec.name]
+        except torch.OutOfMemoryError:
+            raise UsageError(f"{example.spec.name}: the GPU ran out of memory; give smaller sizes") from None
+    summary = f"{len(examples) - len(failed)} of {counted(len(examples), 'op')} within the limits of error."
+    print(f"\n{summary}" + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
+    return int(bool(failed))
+
+
+def _refuse_if_too_large(example: calls.Example, memory: int) -> None:
+    """The reference holds at least a value and its gradient in float64, beside the call's own tensors."""
+    if (needed := 3 * 8 * chips.largest_tensor(example)) > memory:
+        raise UsageError(
+            f"{example}: comparing with float64 needs over {in_bytes(needed)}, but there are {in_bytes(memory)}\n"
+            "hint: give smaller sizes; topsc explain takes any size, since it runs nothing"
+        )
+
+
+def _run(example: calls.Example, device: str, backend: str, arch: str) -> bool:
+    from topsc.cli.comparing import compare
+    from topsc.reports.traffic import of_passes
+
+    found = chips.inspect(example, arch)
+    programs = sum(launch.grid[0] for launch in (*found.forward, *found.backward))
+    if backend == "interpret" and programs > _SLOW_PROGRAMS:
+        print(f"Interpreting {programs:,} programs one by one; smaller sizes are quicker.", file=sys.stderr)
+    traffic = of_passes(example.call.instance.graph, found)
+    passes = compare(example, device, backend)
+    for name, comparisons in passes.items():
+        print(f"  {name:9} {_summary(traffic.get(name))}")
+        for line in table(_rows(comparisons)):
+            print(f"    {line}", flush=True)
+    return all(comparison.holds for comparisons in passes.values() for comparison in comparisons)
+
+
+def _summary(traffic: Traffic | None) -> str:
+    if traffic is None:
+        return "none: no input has a gradient"
+    if not traffic.launches:
+        return "no launch: all are views, or empty"
+    moved = traffic.bytes_read + traffic.bytes_written
+    return (
+        f"{counted(traffic.launches, 'launch')}, {in_bytes(moved)} moved: {against_floor(moved, traffic.floor_bytes)}"
+    )
+
+
+def _rows(comparisons: list[Comparison]) -> list[list[str]]:
+    """Of a long list, those nearest to their limits."""
+    shown = sorted(comparisons, key=lambda c: (c.holds, -c.error / (c.limit or 1)))[:_ROWS]
+    rows = [
+        [
+            c.name,
+            c.type,
+            f"error against float64 {c.error:.1e}" if c.error else "exact",
+            f"limit {c.limit:.0e}" if c.error else "",
+            terminal.paint("ok", "green") if c.holds else terminal.paint("FAILED", "red"),
+            c.note,
+        ]
+        for c in comparisons
+        if c in shown
+    ]
+    if hidden := len(comparisons) - len(shown):
+        failures = sum(not c.holds for c in comparisons if c not in shown)
+        rows.append([f"{hidden:,} more", "", "", "", f"{failures:,} FAILED" if failures else "ok", ""])
+    return rows

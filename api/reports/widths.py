@@ -1,0 +1,76 @@
+"""Reads, from a compiled kernel, how many bytes each thread moves at a time in each load and store."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+WIDEST = 16
+_SMALL = 1 / 4  # of the kernel's largest tile; those up to this are weights, per-row values and tables
+_TILE = re.compile(
+    r"tt\.(load|store|atomic_rmw) .*?: \(?(?:tensor<([\dx]+)x)?!tt\.ptr<[a-z]+(\d+)\w*>.* loc\((#loc\d*)\)"
+)
+_INSTRUCTIONS = [
+    re.compile(rf"{pattern}.*!dbg !(\d+)")
+    for pattern in (
+        r"(?:ld|st|atom|red)\.global[\w.:]*?(?:\.v(\d))?\.(?:noftz\.)?[bfsu]+(\d+)(?:x2)?\b",
+        r"(?:load|store) (?:<(\d+) x )?(i\d+|half|bfloat|float|double)\b.*ptr addrspace\(1\)",
+        r"buffer\.(?:load|store)\.(?:v(\d+))?[a-z]+(\d+)\(",
+    )
+]
+_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+
+Place = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Access:
+    """A `load`, `store` or `add` on a `line` of the kernel. Only the width of a `large` one matters for speed."""
+
+    line: int
+    kind: str
+    tensor: str
+    width: int
+    large: bool
+
+
+def accesses(source: str, asm: Mapping[str, Any]) -> list[Access]:
+    """In the order of the source. There are none if Triton's line information is off."""
+    tiles, lines = _tiles(asm["ttir"]), source.split("\n")
+    places = {
+        key: (int(line), int(column))
+        for key, line, column in re.findall(r"^!(\d+) = !DILocation\(line: (\d+), column: (\d+)", asm["llir"], re.M)
+    }
+    widths: dict[Place, int] = {}
+    for lanes, element, key in (found for pattern in _INSTRUCTIONS for found in pattern.findall(asm["llir"])):
+        if (place := places.get(key)) in tiles:
+            width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
+            widths[place] = min(max(1, width), widths.get(place, WIDEST))
+    largest = max((size for _, size in tiles.values()), default=0)
+    return [
+        Access(place[0], tiles[place][0], _tensor(lines, place[0]), width, tiles[place][1] > _SMALL * largest)
+        for place, width in sorted(widths.items())
+    ]
+
+
+def _tiles(ttir: str) -> dict[Place, tuple[str, int]]:
+    """The kind of each access and the bytes of its tile, by line and column."""
+    locations = dict(re.findall(r"^(#loc\d*) = (.*)", ttir, re.M))
+    tiles = {}
+    for kind, shape, bits, location in _TILE.findall(ttir):
+        while inner := re.search(r"#loc\d*", locations[location]):
+            location = inner[0]
+        if at := re.search(r":(\d+):(\d+)\)", locations[location]):
+            size = math.prod(int(extent) for extent in shape.split("x") if extent) * max(8, int(bits)) // 8
+            tiles[int(at[1]), int(at[2])] = (kind.replace("atomic_rmw", "add"), size)
+    return tiles
+
+
+def _tensor(lines: list[str], number: int) -> str:
+    """The name of the pointer that the call starts with, which may be on the next line."""
+    text = " ".join(lines[number - 1 : number + 1])
+    pointer = re.search(r"tl\.(?:load|store|atomic_add)\(\s*\(?(\w+)", text)
+    return re.sub(r"_ptrs?(?=$|_\d+$)", "", pointer[1]) if pointer else f"line {number}"
