@@ -37,7 +37,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def assert_one_sweep(report, large, forward, backward):
-    """Each pass has one launch that moves so many tensors of `large` bytes; all else is small, and so is what is saved."""
+    """In each pass one launch moves so many tensors of `large` bytes. All else is small, as is what is saved."""
     for launches, count in ((report.forward, forward), (report.backward, backward)):
         *small, largest = sorted(launch.bytes_read + launch.bytes_written for launch in launches)
         assert count * large <= largest <= 1.03 * count * large

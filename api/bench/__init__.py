@@ -1,1 +1,1 @@
-"""Measures an op beside eager PyTorch and torch.compile."""
+"""Measures an op beside its peers: `topsc bench`, and all that the workloads' benchmark shares with it."""

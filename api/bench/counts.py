@@ -1,0 +1,75 @@
+"""Counts the launches and the distinct bytes of each pass, on meta tensors. Nothing here is a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from topsc.bench.workload import (
+    EAGER,
+    TOPSC,
+    Function,
+    Record,
+    Workload,
+    bound,
+    differentiable,
+    gradients,
+    inspected,
+    tensors,
+)
+from topsc.reports import traffic
+
+
+def count(workload: Workload, arch: str) -> Record:
+    given = workload.arguments("meta")
+    report = inspected(workload.op, given, arch)
+    moved = [[each.bytes_read + each.bytes_written for each in side] for side in (report.forward, report.backward)]
+    if (floor := workload.floor) is None:
+        passes = traffic.of_passes(bound(workload.op, given).instance.graph, report)
+        floor = passes["forward"].floor_bytes, passes["backward"].floor_bytes if "backward" in passes else 0
+    return {
+        "floor": list(floor),
+        "allowed": list(workload.allowed or floor),
+        "saved_bytes": report.saved_bytes,
+        "counts": {TOPSC: totals(moved), EAGER: totals(_eager(workload.reference, given))},
+    }
+
+
+def totals(passes: Sequence[Sequence[int]]) -> Record:
+    """From the bytes of each launch of each pass."""
+    return {"launches": [len(moved) for moved in passes], "bytes": [sum(moved) for moved in passes]}
+
+
+class _Meter(TorchDispatchMode):
+    """Takes each ATen op that is not a view or an allocation as one launch, which touches each of its tensors once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.moved: list[int] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.name()
+        if not (op.is_view or "_unsafe_view" in name or "empty" in name):
+            touched = {id(t): t for t in tensors([result] if "zeros" in name else [result, args, kwargs])}
+            if any(tensor.is_meta for tensor in touched.values()):
+                self.moved.append(sum(map(_distinct_bytes, touched.values())))
+        return result
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    return tensor.itemsize * math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+
+
+def _eager(reference: Function, given: Sequence[Any]) -> tuple[list[int], list[int]]:
+    with _Meter() as forward:
+        results = reference(*given)
+    cotangents = [torch.empty_like(result) for result in differentiable(results)]
+    with _Meter() as backward:
+        gradients(results, given, cotangents)
+    return forward.moved, backward.moved

@@ -1,0 +1,79 @@
+"""Checks a contender's results and gradients against the right answer, before it is timed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topsc.bench.workload import Function, Workload, differentiable, gradients, tensors
+
+_TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_EIGHT_BITS = 0.1
+
+
+def cotangents_for(results: Any) -> list[Tensor]:
+    """Laid out as the results, with values that depend on their shapes alone and that bf16 holds exactly."""
+    made = []
+    for place, result in enumerate(differentiable(results)):
+        generator = torch.Generator(result.device).manual_seed(1 + place)
+        drawn = torch.randn(result.shape, generator=generator, device=result.device).bfloat16()
+        made.append(torch.empty_like(result).copy_(drawn))
+    return made
+
+
+class Answer:
+    """A workload's results and gradients. `tolerance` is the error that the narrowest float among them explains."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        given = workload.arguments(device)
+        with torch.no_grad():
+            ends = tensors([given, workload.op(*workload.arguments("meta"))])
+        floats = [_TOLERANCES.get(tensor.dtype, _EIGHT_BITS) for tensor in ends if tensor.is_floating_point()]
+        self.tolerance = max(floats, default=0.0)
+        self.expected = _run(workload.exact, given) if workload.exact else _run(workload.reference, _widened(given))
+
+    def error_of(self, function: Function) -> float:
+        """The worst, over results and gradients, of the norm of the error over the norm of the answer."""
+        found = _run(function, self.workload.arguments(self.device))
+        if len(found) != len(self.expected):
+            return math.inf
+        return max(map(_error, found, self.expected), default=0.0)
+
+
+def _run(function: Function, given: Sequence[Any]) -> list[Tensor]:
+    """The results, and then the gradients if they are on."""
+    torch.manual_seed(0)  # for dropout
+    results = function(*given)
+    found = [result.detach() for result in tensors(results)]
+    grads = gradients(results, given, cotangents_for(results) if torch.is_grad_enabled() else [])
+    inputs = differentiable(given)
+    return found + [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=False)]
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_widened(item) for item in value]
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().to(_wider(value)).requires_grad_(value.requires_grad)
+    return value
+
+
+def _wider(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.itemsize < 4 else torch.float64
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape:
+        return math.inf
+    if not found.is_floating_point():
+        return 0.0 if torch.equal(found, expected.to(found.dtype)) else math.inf
+    found, expected = found.to(_wider(found)), expected.to(_wider(found))
+    agree = (found == expected) | (found.isnan() & expected.isnan())
+    distance = float(torch.where(agree, 0, found - expected).norm())
+    size = float(expected.nan_to_num(0, 0, 0).norm())
+    return distance / (size or 1.0) if math.isfinite(distance) else math.inf
