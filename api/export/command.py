@@ -1,0 +1,70 @@
+"""`topsc FILE -o kernels.py`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from topsc.cli import calls, files
+from topsc.cli.errors import UsageError
+from topsc.codegen.target import TARGETS
+from topsc.export.module import MARKER, write_module
+from topsc.export.requests import read_requests
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    calls.add_arguments(parser, dtype="bf16")
+    parser.add_argument("-o", "--output", metavar="OUT.py", help="the module to write (default: standard output)")
+    parser.add_argument("--force", action="store_true", help="replace a file even if topsc did not generate it")
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="WORDS",
+        help='one more call to serve and tune for, as in --also "D=128 xs=5" or --also f64; may be repeated',
+    )
+    parser.add_argument(
+        "--no-grad",
+        action="append",
+        default=[],
+        metavar="NAME,...",
+        help="tune for calls in which these tensors need no gradient",
+    )
+    parser.add_argument(
+        "--order",
+        action="append",
+        default=[],
+        metavar="NAME=AXES",
+        help="tune for a tensor with this order of axes in memory, outermost first, as in --order x=0,2,3,1",
+    )
+    parser.add_argument("--keep-rank", action="store_true", help="never flatten the axes of ..., and serve one rank")
+    parser.add_argument("--arch", choices=TARGETS, default="sm_90", help="the chip to tune for (default: %(default)s)")
+
+
+def run(options: argparse.Namespace) -> int:
+    path = None if options.output == "-" else options.output
+    if path is not None:
+        _refuse_strangers(path, options)
+    text = write_module(read_requests(options), TARGETS[options.arch])
+    if path is not None:
+        _refuse_strangers(path, options)  # again, since a file may have appeared meanwhile
+        files.write_atomically(path, text)
+    elif hasattr(sys.stdout, "buffer"):  # Python reads source as UTF-8, whatever the terminal's encoding
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+    else:
+        sys.stdout.write(text)
+    return 0
+
+
+def _refuse_strangers(path: str, options: argparse.Namespace) -> None:
+    if not os.path.isfile(path):
+        return
+    if os.path.isfile(options.file) and os.path.samefile(path, options.file):
+        raise UsageError(f"{path} is the spec itself\nhint: give the module another name, such as kernels.py")
+    if not options.force:
+        with open(path, "rb") as file:
+            start = file.read(len(MARKER))
+        if start and start != MARKER.encode():
+            raise UsageError(f"{path} exists, and topsc did not generate it\nhint: add --force to replace it")
