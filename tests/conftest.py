@@ -1,4 +1,4 @@
-"""What all tests share: a cache folder of their own, the backends as fixtures, and the `--gpu` option."""
+"""What all tests share: a cache folder of their own, the backends as fixtures, and the options `--gpu` and `--slow`."""
 
 import os
 import sys
@@ -8,13 +8,21 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="launch on the GPU the kernels that tests would interpret")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long or download a model")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes long or downloads a model, and runs only with --slow")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
     config.addinivalue_line("markers", "interpreter: looks into the interpreter, so --gpu leaves it there")
     if config.getoption("--gpu") and not _has_gpu():
         raise pytest.UsageError("--gpu needs a GPU, and PyTorch sees none")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_runtest_setup(item):
