@@ -37,7 +37,9 @@ def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> li
             for tensor, place in accesses:
                 if all(index.is_affine for index in place):
                     regions = tensors.setdefault(tensor, {})
-                    regions.setdefault(memory.region(tensor, place).key, []).append(Use(piece, segment, place, tensor in available))
+                    regions.setdefault(memory.region(tensor, place).key, []).append(
+                        Use(piece, segment, place, tensor in available)
+                    )
     return [regions for regions in tensors.values() if len(regions) > 1]
 
 
@@ -45,7 +47,9 @@ def _steps(index: Index) -> dict[Size, Var]:
     return {step: var for var, step in index.terms.items() if isinstance(var, Var)}
 
 
-def _inside(outer: Index, inner: Index, ranges: Ranges, is_stored: bool) -> list[tuple[Var, Size, Size]] | Cut | Factor | None:
+def _inside(
+    outer: Index, inner: Index, ranges: Ranges, is_stored: bool
+) -> list[tuple[Var, Size, Size]] | Cut | Factor | None:
     """Where `inner` lies in each of `outer`'s loops, as a start and an extent; or how those loops must change first."""
     facts, mine, theirs = ranges.facts, _steps(outer), _steps(inner)
     if not all(facts.at_most(0, step) for step in (*mine, *theirs)):
@@ -74,7 +78,9 @@ def _demand(outer: Use, inners: list[Place], ranges: Ranges) -> Cut | Factor | N
     """A change to the loops of `outer` that brings it closer to the regions that lie inside it."""
     points: dict[Var, list[Size]] = {}
     for inner in inners:
-        answers = [_inside(mine, theirs, ranges, outer.is_stored) for mine, theirs in zip(outer.place, inner, strict=True)]
+        answers = [
+            _inside(mine, theirs, ranges, outer.is_stored) for mine, theirs in zip(outer.place, inner, strict=True)
+        ]
         if None in answers:
             continue
         for answer in answers:

@@ -16,7 +16,9 @@ from topsc.grammar.source import Span
 ATOM, PRODUCT, SUM, AND, XOR, OR, COMPARISON = 7, 6, 5, 4, 3, 2, 1
 _BINDING = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM, "&": AND, "^": XOR, "|": OR}
 _LAUNCH_OPTIONS = ("grid", "warmup", "debug", "stream", "device", "num_warps", "num_stages", "num_ctas", "maxnreg")
-RESERVED = frozenset([*keyword.kwlist, *dir(builtins), "tl", "triton", "torch", "self", "l", "O", "I", *_LAUNCH_OPTIONS, *HELPERS])
+RESERVED = frozenset(
+    [*keyword.kwlist, *dir(builtins), "tl", "triton", "torch", "self", "l", "O", "I", *_LAUNCH_OPTIONS, *HELPERS]
+)
 
 
 @dataclass(frozen=True, order=True)

@@ -1,0 +1,105 @@
+"""Holds one random program against float64 PyTorch, at several sizes, dtypes, layouts and targets."""
+
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from random_programs import SYMBOLS, draw, number, numbers
+from watching import laid_out, shrunk, watched
+
+import topsc
+from topsc.codegen import planner
+from topsc.dsl.facts import Facts
+
+SIZES = [0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 9, 15, 16, 17, 31, 33]
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+TARGETS = [
+    {},
+    {},
+    {"tile": 16, "row": 8, "processors": 3},
+    {"tile": 16, "row": 2, "processors": 40, "branches": 1},
+    {"tile": 32, "row": 32, "processors": 2, "branches": 2, "offset_limit": 0},
+    {"tile": 64, "pieces": 0},
+    {"tile": 32, "row": 16, "pieces": 3},
+]
+
+
+def assert_near(got, want, dtype, scale=1.0):
+    assert got.shape == want.shape
+    assert got.dtype == dtype
+    if want.numel():
+        error = (got.detach().double() - want.detach()).abs().max()
+        assert error <= TOLERANCE[dtype] * max(scale, want.detach().abs().max()), f"off by {error:.2e}"
+
+
+def arguments(program, sizes, dtype, random):
+    generator = torch.Generator().manual_seed(random.randrange(2**31))
+    tensors = {}
+    for value in program.inputs:
+        shape = numbers(value.shape, sizes)
+        if value.bound:
+            bound = number(value.bound, sizes)
+            tensors[value.name] = laid_out(torch.randint(-bound, bound, shape, generator=generator), random)
+        else:
+            tensor = laid_out(torch.randn(shape, dtype=torch.float64, generator=generator).to(dtype), random)
+            tensors[value.name] = tensor.requires_grad_(random.random() < 0.8)
+    return tensors
+
+
+def compare(program, op, sizes, dtype, random):
+    tensors = arguments(program, sizes, dtype, random)
+    exact = {
+        n: t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        for n, t in tensors.items()
+    }
+    want = program.evaluate(exact, sizes)
+    with topsc.backend("interpret"), watched() as seen:
+        got = op(**tensors, **sizes)
+    got = list(got) if isinstance(got, tuple) else [got]
+    for value, mine, theirs in zip(program.results, got, want, strict=True):
+        assert torch.equal(mine, theirs.to(dtype)) if value.exact else assert_near(mine, theirs, dtype) is None
+    if not any(value.bound for value in program.inputs):  # what a take reads depends on its indices
+        planned = [launch.bytes_read + launch.bytes_written for launch in op.inspect(**tensors, **sizes).forward]
+        assert seen.launches == planned
+    used = [at for at, result in enumerate(want) if result.requires_grad and (not at or random.random() < 0.7)]
+    if not used:
+        return tensors
+    seeds = [laid_out(torch.randn(want[at].shape).to(dtype), random) for at in used]
+    names = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    options = {"allow_unused": True, "materialize_grads": True}
+    wanted = torch.autograd.grad(
+        [want[at] for at in used], [exact[n] for n in names], [s.double() for s in seeds], **options
+    )
+    with watched():
+        grads = torch.autograd.grad([got[at] for at in used], [tensors[n] for n in names], seeds, **options)
+    # Backward may read a rounded result, so its error scales with the largest gradient.
+    scale = max([1.0, *(float(grad.abs().max()) for grad in wanted if grad.numel())])
+    for mine, theirs in zip(grads, wanted, strict=True):
+        assert_near(mine, theirs, dtype, scale)
+    return tensors
+
+
+def trial(random, compile_share=0.0, log=print):
+    program = draw(random)
+    dtype = random.choice([torch.float64] * 4 + [torch.float32] * 2 + [torch.bfloat16, torch.float16])
+    limits, general = random.choice(TARGETS), random.random() < 0.1
+    compiles = random.random() < compile_share
+    log(f"{program.text}{dtype} {limits} general={general}")
+    with ExitStack() as stack:
+        stack.enter_context(shrunk(**limits))
+        if general:
+            plan = planner.plan
+            unguarded = lambda graph, facts, *rest: plan(graph, Facts(facts.values, general=True), *rest)  # noqa: E731
+            stack.enter_context(mock.patch.object(planner, "plan", unguarded))
+        op = topsc.loads(program.text).drawn
+        candidates = (
+            {symbol: random.choice(SIZES[: random.choice([8, 14, 20])]) for symbol in SYMBOLS} for _ in range(40)
+        )
+        fitting = [sizes for sizes in candidates if program.fits(sizes, 1500 if limits else 6000)]
+        for sizes in fitting[:3]:
+            log(sizes)
+            tensors = compare(program, op, sizes, dtype, random)
+        if compiles and fitting:
+            report = op.inspect(**tensors, **sizes)
+            assert all(launch.ptx for launch in report.forward + report.backward)
+    return bool(fitting)
