@@ -17,8 +17,9 @@ def _ops() -> Any:
 
 
 def swiglu(x: Tensor) -> Tensor:
+    """The packed op's backward pass works only on a matrix."""
     if hasattr(_ops(), "LigerFusedGateUpSiLUMulFunction"):  # older versions take the halves apart, and copy them
-        return _ops().LigerFusedGateUpSiLUMulFunction.apply(x, False)
+        return _ops().LigerFusedGateUpSiLUMulFunction.apply(x.flatten(0, -2), False).unflatten(0, x.shape[:-1])
     return _ops().LigerSiLUMulFunction.apply(*x.chunk(2, -1))
 
 

@@ -10,7 +10,7 @@ from topsc.cli import calls
 from topsc.cli.errors import UsageError
 
 _OWN_GRAPH = (
-    "The peers run the op's own graph in PyTorch, where a softmax or a norm is several ops. "
+    "The peers run the op's own graph in PyTorch, where a softmax or a norm is several ops.\n"
     "--reference gives them your function."
 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 
 def _eager(reference: Function, given: Sequence[Any]) -> tuple[list[int], list[int]]:
-    with _Meter() as forward:
+    # An op with no tensor among its arguments makes its results on the default device.
+    with nullcontext() if tensors(given) else torch.device("meta"), _Meter() as forward:
         results = reference(*given)
     cotangents = [torch.empty_like(result) for result in differentiable(results)]
     with _Meter() as backward:

@@ -96,9 +96,9 @@ def _counts(records: Records, results: Record) -> Table:
         return _LEVEL * sum(theirs["bytes"]) < sum(mine["bytes"]) or sum(theirs["launches"]) < sum(mine["launches"])
 
     names = contenders(records, "counts")
-    header = ["op", "floor, MB", *(column for name in names for column in (f"{name} launches", "bytes"))]
+    header = ["op", "floor", *(column for name in names for column in (f"{name} launches", "bytes"))]
     rows = [
-        [op, f"{sum(record['floor']) / 1e6:,.1f}", *(cell for name in names for cell in cells(record, name))]
+        [op, figures.in_bytes(sum(record["floor"])), *(cell for name in names for cell in cells(record, name))]
         for op, record in records.items()
     ]
     notes, total = [], ["all", ""]
