@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from topsc.capture.fusing import explain, fuse
     from topsc.grammar.errors import ShapeError, SpecError, TopsError
     from topsc.loading import load, loads
     from topsc.ops import Op
@@ -43,6 +44,8 @@ __all__ = [
     "concat_offsets",
     "depth_concat",
     "depth_split",
+    "explain",
+    "fuse",
     "load",
     "loads",
     "reduced_shape",
@@ -55,6 +58,7 @@ __all__ = [
 ]
 
 _NAMES = {
+    "capture.fusing": "explain fuse",
     "grammar.errors": "ShapeError SpecError TopsError",
     "loading": "load loads",
     "ops": "Op",

@@ -1,0 +1,147 @@
+"""The backend of `torch.compile(backend="topsc")`: Dynamo's graph again, with an op in the place of each region."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from topsc.capture import explanation
+from topsc.capture.cutting import Cut, cut
+from topsc.capture.extents import expression
+from topsc.capture.recording import Work, tensors_in
+from topsc.capture.survey import Covered, Kept, Role, example, name_of, survey
+from topsc.capture.symbols import Numbers
+from topsc.capture.terms import Inexpressible, Leaf, Term
+from topsc.capture.writing import Written, write
+from topsc.grammar.errors import SpecError
+from topsc.loading import loads
+from topsc.ops import Op
+
+
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc."""
+    numbers = Numbers(module.graph)
+    numbers.answer_size_questions()
+    refused: dict[fx.Node, str] = {}
+    while True:
+        roles = survey(module.graph, refused)
+        builder = _Builder(roles, numbers)
+        if not builder.refused:
+            break
+        refused |= builder.refused
+    run = fx.GraphModule(module, builder.graph, "Fused").forward
+    kept = [
+        (name_of(node), role, _line(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
+    ]
+    ending = getattr(module, "compile_subgraph_reason", None)
+    graph_break = ending.reason if ending is not None and ending.graph_break else None
+
+    def fused(*args: Any) -> Any:
+        if (observer := explanation.observer.get()) is not None:
+            observer.enter_graph(numbers.sources, args, kept, graph_break)
+        return run(*args)
+
+    return fused
+
+
+@functools.lru_cache(maxsize=1024)
+def _load(name: str, text: str) -> Op:
+    return loads(text, f"<{name}>")[name]
+
+
+def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], line: str) -> Callable[..., Any]:
+    """`device` is given for an op that takes no tensor, and would otherwise run on the default one."""
+
+    def region(*args: Any) -> Any:
+        if (observer := explanation.observer.get()) is not None:
+            observer.enter_region(op, text, args, work, line)
+        if device is None:
+            return op(*args)
+        with device:
+            return op(*args)
+
+    region.__name__ = region.__qualname__ = op.__name__
+    return region
+
+
+def _line(node: fx.Node) -> str:
+    """Where the user's code made the call, as `file:line`."""
+    frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.lstrip().startswith('File "')]
+    if not frames:
+        return ""
+    path, _, rest = frames[-1].removeprefix('File "').partition('", line ')
+    return f"{path}:{rest.partition(',')[0]}"
+
+
+class _Builder:
+    def __init__(self, roles: Mapping[fx.Node, Role], numbers: Numbers) -> None:
+        self.roles, self.numbers, self.graph = roles, numbers, fx.Graph()
+        self.made: dict[fx.Node, Any] = {}
+        self.refused: dict[fx.Node, str] = {}
+        for step in cut(roles):
+            if isinstance(step, fx.Node):
+                self.made[step] = self.graph.node_copy(step, self.made.__getitem__)
+                continue
+            try:
+                self._call(step)
+            except (Inexpressible, SpecError) as error:
+                reason = f"its region could not be written as an op: {error}"
+                warnings.warn(f"topsc leaves {len(step.members)} calls to PyTorch: {reason}", stacklevel=2)
+                self.refused |= dict.fromkeys(step.members, reason)
+                self.made |= dict.fromkeys(step.results)
+
+    def _covered(self, node: fx.Node) -> Covered:
+        role = self.roles[node]
+        assert isinstance(role, Covered)
+        return role
+
+    def _written(self, region: Cut, work: list[Work]) -> Written:
+        inside = region.views.union(region.members)
+        inputs: dict[tuple[fx.Node, int | None], Term] = {}
+
+        def resolve(term: Term) -> Term:
+            while isinstance(term, Leaf) and term.node in inside:
+                term = self.roles[term.node].terms[term.item or 0]  # type: ignore[union-attr]
+            return inputs.setdefault((term.node, term.item), term) if isinstance(term, Leaf) else term
+
+        results = [self._covered(node) for node in region.results]
+        terms = [term for result in results for term in result.terms]
+        orders = [order for result in results for order in result.orders]
+        return write(terms, orders, resolve, [item.op for item in work])
+
+    def _call(self, region: Cut) -> None:
+        work = [item for node in region.members for item in self._covered(node).work]
+        written = self._written(region, work)
+        op = _load(written.name, written.text)
+        has_tensor = any(isinstance(argument, Leaf) for argument in written.arguments)
+        device = None if has_tensor else tensors_in(example(region.members[0]))[0].device
+        call = self.graph.call_function(
+            _caller(op, written.text, device, work, _line(region.members[-1])),
+            tuple(self._argument(argument, region) for argument in written.arguments),
+        )
+        count = sum(len(self._covered(node).terms) for node in region.results)
+        items = iter([call] if count == 1 else [self._item(call, index) for index in range(count)])
+        for node in region.results:
+            value = example(node)
+            self.made[node] = next(items) if isinstance(value, Tensor) else type(value)(next(items) for _ in value)
+
+    def _item(self, source: Any, index: int) -> Any:
+        if isinstance(source, tuple | list):
+            return source[index]
+        return self.graph.call_function(operator.getitem, (source, index))
+
+    def _argument(self, value: Any, region: Cut) -> Any:
+        if isinstance(value, Leaf):
+            return self.made[value.node] if value.item is None else self._item(self.made[value.node], value.item)
+        if self.numbers.knows(value):
+            return self.numbers.node(value, self.graph, self.made.__getitem__)
+        for source in (source for node in region.members for source in node.all_input_nodes):
+            if type(example(source)) is type(value) and expression(example(source)) == expression(value):
+                return self.made[source]
+        raise Inexpressible(f"no node of the graph holds the number {value}")

@@ -1,0 +1,112 @@
+"""`topsc.fuse` and `topsc.explain`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from topsc.capture import explanation
+from topsc.capture.backend import compile_graph
+from topsc.capture.explanation import Explanation, Left, Observer
+
+Target = TypeVar("Target")
+
+_GRAPHS = 64
+"""For one function. Dynamo's own limit is 8, which training, evaluation, prefill and decoding together pass."""
+
+
+def fuse(target: Target) -> Target:
+    """Runs the parts of a function, an `nn.Module` class or a module that the language covers as fused ops.
+
+    A class or a module is changed in place, and returned. Everything else in it stays with PyTorch, and
+    `topsc.explain` tells which is which.
+    """
+    subject: Any = target
+    if isinstance(subject, type) and issubclass(subject, nn.Module):
+        if not hasattr(vars(subject).get("forward"), "_topsc_unfused"):
+            subject.forward = _fused(subject.forward)  # type: ignore[method-assign]
+        return target
+    if isinstance(subject, nn.Module):
+        if not isinstance(vars(subject).get("forward"), FusedForward):
+            subject.forward = FusedForward(subject, vars(subject).get("forward"))  # type: ignore[method-assign]
+        return target
+    if isinstance(subject, type) or not callable(subject):
+        kind = f"the class {subject.__name__}" if isinstance(subject, type) else f"a {type(subject).__name__}"
+        raise TypeError(f"topsc.fuse takes a function, an nn.Module class or a module, not {kind}")
+    return _fused(subject)  # type: ignore[return-value]
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Calls a function or a module once, fused, and tells what became of it. It need not have been through `fuse`.
+
+    The result prints as a `.tops` file. It has `.regions`, each with its `.spec`, and `.left`, the calls that stay
+    with PyTorch, each with its `.reason`.
+    """
+    if isinstance(function, type) or not callable(function):
+        raise TypeError(f"topsc.explain takes a function or a module and then its arguments, not {function!r}")
+    forward = function.forward if isinstance(function, nn.Module) else function
+    is_fused = isinstance(forward, FusedForward) or hasattr(forward, "_topsc_unfused")
+    observer = Observer()
+    token = explanation.observer.set(observer)
+    try:
+        (function if is_fused else _compiled(function))(*args, **kwargs)
+    finally:
+        explanation.observer.reset(token)
+    if not observer.graphs:
+        observer.explanation.left.append(Left("everything", "Dynamo captured no graph"))
+    return observer.explanation
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps graphs by code object, and one decorator's wrapper may be the `forward` of many models.
+    name = getattr(function, "__qualname__", type(function).__name__)
+    own = types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, closure=call.__closure__)
+    options: dict[str, Any] = {}
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        options["recompile_limit"] = max(_GRAPHS, torch._dynamo.config.recompile_limit)
+    return torch.compile(own, backend=compile_graph, **options)
+
+
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = _compiled(function)
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return (function if torch.compiler.is_compiling() else compiled)(*args, **kwargs)
+
+    fused._topsc_unfused = function  # type: ignore[attr-defined]
+    return fused
+
+
+@functools.cache
+def _fused_method(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Shared by all modules of a class, so that equal layers share their graphs."""
+    return getattr(forward, "_topsc_unfused", None) and forward or _fused(forward)
+
+
+class FusedForward:
+    """One module's `forward`. A copy or a pickle of the module gets one that is bound to the copy."""
+
+    def __init__(self, module: nn.Module, own: Callable[..., Any] | None) -> None:
+        """`own` is a `forward` that was set on the module itself, in the place of its class's."""
+        self.module, self.own = module, own
+        self.run = _fused(own) if own is not None else types.MethodType(_fused_method(type(module).forward), module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.run)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedForward, (self.module, self.own)

@@ -1,0 +1,40 @@
+"""Why an op stays with PyTorch, in the words that `topsc.explain` prints."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch._ops import OpOverload
+
+MATRIX_PRODUCT = "a matrix product"
+CONVOLUTION = "a convolution"
+POOLING = "pooling"
+ATTENTION = "attention"
+HEAVY = (MATRIX_PRODUCT, CONVOLUTION, POOLING, ATTENTION)
+"""The work that regions lie between."""
+
+RANDOM = "it draws random numbers"
+MUTATION = "it writes into a tensor that is seen elsewhere"
+DATA_DEPENDENT = "a size or a number depends on the values in a tensor"
+
+_NATURES = {
+    MATRIX_PRODUCT: re.compile(r"(add|badd|_scaled_|_int_|_grouped_)?b?mm|(add)?mv|v?dot|_trilinear"),
+    CONVOLUTION: re.compile(r".*convolution.*"),
+    POOLING: re.compile(r".*_pool\dd.*"),
+    ATTENTION: re.compile(r".*attention.*"),
+}
+
+
+def by_nature(op: OpOverload) -> str | None:
+    for reason, pattern in _NATURES.items():
+        if pattern.fullmatch(op.overloadpacket.__name__):
+            return reason
+    return RANDOM if torch.Tag.nondeterministic_seeded in op.tags else None
+
+
+def without_rule(op: OpOverload) -> str:
+    name = op.overloadpacket.__name__
+    if name == "lift_fresh":
+        return "it is a constant"
+    return "it only allocates" if "empty" in name else f"{op} has no counterpart in the language"

@@ -1,0 +1,194 @@
+"""Finds out what one node of Dynamo's graph does, by running it on fake tensors and watching its ATen ops.
+
+They are watched below autocast and below PyTorch's composite ops. So the casts that autocast adds are seen, and so is
+whether this `reshape`, `to` or `contiguous` is a view or a copy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from topsc.capture import arithmetic, movement, reasons  # noqa: F401 (the first two fill the table of rules)
+from topsc.capture.extents import Extent, constant, depends_on_data
+from topsc.capture.rules import DECOMPOSED, RULES, Rule
+from topsc.capture.terms import Inexpressible, Leaf, Term, cast, spelling
+
+_FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
+
+
+@dataclass(frozen=True)
+class Work:
+    """An ATen op that moves data, with the item size and the stored extents of each tensor that it touches."""
+
+    op: str
+    tensors: tuple[tuple[int, tuple[Extent, ...]], ...]
+
+
+@dataclass
+class Recording:
+    """`reason` says why the node has no terms. `is_complete` is false if the run was cut short."""
+
+    work: list[Work] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    reason: str | None = None
+    is_complete: bool = True
+    result: Any = None
+    terms: dict[int, tuple[Tensor, Term]] = field(default_factory=dict)
+
+    def term_of(self, tensor: Tensor) -> Term:
+        if id(tensor) not in self.terms:
+            raise Inexpressible("it is a constant" if not self.work else "the language does not give this result")
+        return self.terms[id(tensor)][1]
+
+    def bind(self, tensor: Tensor, term: Term) -> None:
+        self.terms[id(tensor)] = tensor, term  # holding the tensor keeps its id from being used again
+
+
+class _Stop(Exception):
+    """Running the op would change the fake tensors, or Dynamo's symbols."""
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def record(node: fx.Node, values: dict[fx.Node, Any], fake_mode: Any) -> Recording:
+    """`values` has a value for each input of the node, and no two of its tensors are one object."""
+    recording = Recording()
+    for source, value in values.items():
+        for item, tensor in enumerate(value) if isinstance(value, tuple | list) else [(None, value)]:
+            if isinstance(tensor, Tensor):
+                recording.bind(tensor, Leaf(tuple(tensor.shape), tensor.dtype, (), source, item))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    function: Any = node.target
+    if node.op == "call_method":
+        function, args = getattr(args[0], function), args[1:]
+    try:
+        with fake_mode, enable_python_dispatcher(), _Watcher(recording, tensors_in(list(values.values()))):
+            recording.result = function(*args, **kwargs)
+    except _Stop as stop:
+        recording.reason, recording.is_complete = str(stop), False
+    except Exception as error:  # the node still runs in PyTorch, which raises what there is to raise
+        recording.reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        recording.is_complete = False
+    return recording
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, recording: Recording, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.recording, self.outside, self.depth = recording, {storage(tensor) for tensor in inputs}, 0
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__
+        if op.namespace == "prim" or name.startswith(("sym_", "is_")):
+            return op(*args, **kwargs)
+        if _rule_for(op) is None and op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            with self:  # in inference mode, composite ops arrive whole
+                return op.decompose(*args, **kwargs)
+        written = _written(op, args, kwargs)
+        self.recording.written += [tensor for tensor in written if storage(tensor) in self.outside]
+        if _depends_on_values(op, args):
+            raise _Stop(reasons.DATA_DEPENDENT)
+        if torch.Tag.inplace_view in op.tags:
+            raise _Stop(reasons.MUTATION)
+        is_in_place = name.endswith("_") and bool(written)
+        if written and not is_in_place and "batch_norm" not in name:
+            raise _Stop(reasons.MUTATION)
+        result = args[0] if is_in_place else op(*args, **kwargs)
+        if not (self.depth or op.is_view or name in _FREE or "empty" in name):
+            self.recording.work.append(Work(name, tuple(map(_stored, tensors_in((args, kwargs, result))))))
+        try:
+            if reason := reasons.by_nature(op):
+                self.recording.reason = reason
+            elif self.recording.reason is None:
+                self._translate(op, args, kwargs, result, is_in_place)
+        except Inexpressible as refusal:
+            self.recording.reason = str(refusal)
+        return result
+
+    def _translate(self, op: OpOverload, args: Any, kwargs: Any, result: Any, is_in_place: bool) -> None:
+        recording, name, results = self.recording, op.overloadpacket.__name__, tensors_in(result)
+        _check(tensors_in((args, kwargs)), results[:1] if "batch_norm" in name else results, name)
+        if (rule := _rule_for(op)) is not None:
+            args, kwargs = tree_map_only(Tensor, recording.term_of, (args, kwargs))
+            made = self._in_place(rule, result, args, kwargs) if is_in_place else rule(result, *args, **kwargs)
+        elif name in DECOMPOSED and op in decomposition_table:
+            self.depth += 1
+            try:
+                with self:
+                    parts = decomposition_table[op](*args, **kwargs)
+            finally:
+                self.depth -= 1
+            if recording.reason is not None:
+                return
+            made = [recording.term_of(part) for part in tensors_in(parts)]
+        else:
+            raise Inexpressible(reasons.MUTATION if is_in_place else reasons.without_rule(op))
+        for tensor, term in zip(results, made if isinstance(made, list) else [made], strict=False):
+            recording.bind(tensor, term)
+
+    def _in_place(self, rule: Rule, target: Tensor, args: Any, kwargs: Any) -> Term:
+        """The term is right for `target` alone, so nothing else that the node has seen may share its memory."""
+        if any(other is not target and storage(other) == storage(target) for other, _ in self.recording.terms.values()):
+            raise Inexpressible(reasons.MUTATION)
+        others = [x for x in tree_leaves((args[1:], kwargs)) if isinstance(x, Term) and x.dtype != torch.bool]
+        wide = target.dtype
+        for other in others:
+            wide = torch.promote_types(wide, other.dtype) if other.shape or not target.ndim else wide
+        term = rule(target if wide == target.dtype else target.to(wide), *args, **kwargs)
+        if term.dtype != wide or (term.dtype != torch.bool and getattr(term, "name", None) == "mask"):
+            raise Inexpressible(reasons.MUTATION)
+        return cast(term, target.dtype)
+
+
+def _rule_for(op: OpOverload) -> Rule | None:
+    if op.namespace != "aten":
+        return None
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
+
+
+def _written(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    if "batch_norm" in op.name():  # some of their schemas do not tell
+        return tensors_in([given.get("running_mean"), given.get("running_var")]) if given.get("training") else []
+    return tensors_in([given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def _depends_on_values(op: OpOverload, args: Any) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+def _stored(tensor: Tensor) -> tuple[int, tuple[Extent, ...]]:
+    extents = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.itemsize, tuple(extent for extent, stride in extents if constant(stride) != 0)
+
+
+def _check(operands: list[Tensor], results: list[Tensor], name: str) -> None:
+    for tensor in (*operands, *results):
+        spelling(tensor.dtype)
+        if any(map(depends_on_data, tensor.shape)):
+            raise Inexpressible(reasons.DATA_DEPENDENT)
+    if any(constant(n) == 0 for tensor in (results if name == "cat" else operands + results) for n in tensor.shape):
+        raise Inexpressible("a tensor is empty")
+    if len({tensor.device for tensor in (*operands, *results)}) > 1:
+        raise Inexpressible("it spans devices")
