@@ -89,7 +89,13 @@ class _Draft:
             value = self.given[name]
             if kind == "dtype" and isinstance(value, str):
                 return DTYPE_NAMES.get(value, value)
-            return [value] if kind == "ints" and type(value) is int and not parameter.takes_one_int else value
+            if kind == "ints" and type(value) is int and not parameter.takes_one_int:
+                value = [value]
+            if kind == "ints" and isinstance(value, list | tuple):
+                entries = {self.signature.item_name(name, i): item for i, item in enumerate(value)}
+                self.numbers |= entries
+                self.fixed |= set(entries)
+            return value
         if parameter.has_default and not (parameter.optional and name in self.signature.sizes):
             if parameter.default is not None and kind in ("int", "float"):
                 self.numbers[name] = parameter.default
@@ -137,7 +143,8 @@ class _Draft:
             shared = self._choose("rank", 2, (1, 2, 3, 4))
             rank = self._choose(f"{parameter.name} rank", shared, (shared, shared, 1, 2, 3))
         else:
-            rank = len(pattern.axes) + (pattern.ellipsis is not None) * len(middle or [0] * self._ellipsis_rank)
+            leading = self._ellipsis_rank if middle is None else len(middle)
+            rank = len(pattern.axes) + (pattern.ellipsis is not None) * leading
         names = [self.signature.axis_name(parameter.name, index, axis) for axis in range(rank)]
         if pattern is None:
             return [symbol(name, "flexible") for name in names]

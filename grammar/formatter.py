@@ -91,9 +91,9 @@ class _Reader:
             if token.kind == "}":
                 self.in_body = False
             if not is_open and not trails:
-                # A comment that a `;` parts from an op is not its docstring, and must not become it.
-                parted = token.kind == "op" and ";" in gap
-                units.append(_Unit(_INDENT * self.in_body, gap.count("\n") > 1 or parted))
+                units.append(_Unit(_INDENT * self.in_body, gap.count("\n") > 1))
+            if token.kind == "op":
+                _part_from_other_comments(units, self.ops[token.start].doc)
             words = units[-1].words
             breaks = bool(words) and (words[-1].kind == "comment" or ("\n" in gap and token.kind != "{"))
             if token.kind == "comment":
@@ -142,6 +142,13 @@ class _Reader:
             case "*" if self.before and self.before.text.isdigit() and after and after.text in self.sizes:
                 return True, True
         return False, False
+
+
+def _part_from_other_comments(units: list[_Unit], doc: str) -> None:
+    """A comment that only a `;` parts from the last unit, an op, must not become its docstring."""
+    first = len(units) - 1 - len(doc.split("\n")) * bool(doc)
+    if first and units[first - 1].kind == "comment":
+        units[first].after_blank = True
 
 
 def _sizes(op: syntax.Op) -> set[str]:

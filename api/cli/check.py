@@ -28,5 +28,5 @@ def run(options: argparse.Namespace) -> int:
 def _listing(module: Module, titled: bool) -> str:
     lines = [f"# {module.source.name}{'' if module.ops else ' has no ops'}"] if titled or not module.ops else []
     for spec in module.ops.values():
-        lines += [f"op {spec.signature}", *(f"    require {condition}" for condition in spec.conditions)]
+        lines += [f"op {spec.signature}", *(f"    needs {condition}" for condition in spec.conditions)]
     return printable("\n".join(lines) + "\n")

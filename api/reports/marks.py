@@ -81,11 +81,12 @@ class Tracer:
         across: np.ufunc = np.bitwise_or,
         bits: Mapping[Node, int] | None = None,
         few_lookups: bool = False,
+        stop: Callable[[Node], bool] = lambda node: False,
     ) -> dict[Node, Marks]:
         """Marks each element with the marks of those that depend on it, and with the `bits` of nodes on the way.
 
         `across` joins the marks of an element's repeats. A take may read any element of its axis; with `few_lookups`
-        it reads no more of them than it has indices.
+        it reads no more of them than it has indices. No mark goes beneath a node that says `stop`.
         """
         found: dict[Node, Marks] = {}
 
@@ -95,7 +96,7 @@ class Tracer:
         for node, marks in seeds:
             add(node, marks)
         for node in reversed(topological(node for node, _ in seeds)):
-            if node in found and 0 not in self.shape(node):
+            if node in found and 0 not in self.shape(node) and not stop(node):
                 found[node] = marks = _compact(found[node])
                 if bits and node in bits:
                     marks = self.either(marks, self.uniform(node, bits[node]))

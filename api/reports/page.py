@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
@@ -58,7 +59,8 @@ def render(title: str, subjects: Sequence[Subject]) -> str:
             f'<html lang="en"><head><meta charset="utf-8">{MARK}',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
-            f'<title>{_text(title)} - topsc</title><link rel="icon" href="data:,"><style>\n{style}</style></head><body>',
+            f'<title>{_text(title)} - topsc</title><link rel="icon" href="data:,">',
+            f"<style>\n{style}</style></head><body>",
             f"<header><h1>{_text(title)}</h1><nav>{' '.join(links) * (len(links) > 1)}</nav></header><main>",
             *(_section(number, subject) for number, subject in enumerate(subjects)),
             f"</main><footer>{text.COUNTS}</footer>",
@@ -67,10 +69,9 @@ def render(title: str, subjects: Sequence[Subject]) -> str:
     )
 
 
-def framed(title: str, subjects: Sequence[Subject]) -> str:
-    """The page for a notebook, in a frame that keeps its styles and script to itself."""
-    style = "width:100%;height:720px;border:1px solid #8884;border-radius:6px"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(render(title, subjects))}"></iframe>'
+def kind_of(token: Any) -> str | None:
+    """Which colour a Pygments token takes."""
+    return next((name for family, name in _CLASSES if token in family), None)
 
 
 def _text(words: str) -> str:
@@ -144,7 +145,7 @@ def _called(spec: Spec) -> list[syntax.Op]:
 def _code(source: str, language: str, first: int, keys: dict[int, int], focusable: bool = False) -> str:
     lines = [""]
     for token, value in lexer_for(language).get_tokens(printable(source.expandtabs(4)).rstrip("\n")):
-        kind = next((name for family, name in _CLASSES if token in family), None)
+        kind = kind_of(token)
         for place, part in enumerate(value.split("\n")):
             lines += [""] * (place > 0)
             lines[-1] += f'<span class="{kind}">{escape(part)}</span>' if kind and part else escape(part)

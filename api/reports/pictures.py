@@ -12,10 +12,11 @@ from topsc.reports.marks import Marks
 from topsc.reports.regions import Divided, Flow
 from topsc.reports.report import Report
 
-_COLOURS = 10
+_COLOURS, _GREYS = 10, 3
 _WIDTH, _COLUMN = 760, 270
 _TITLE, _STRIP, _GRID, _ROW, _GAP = 20, 20, 60, 18, 16
 _RUNS = (12, 32)  # the most rows and columns of cells that a tensor is drawn with
+_GAP_MARK = -1
 _LONGEST_LABEL = 36
 
 
@@ -37,14 +38,14 @@ def bars(report: Report) -> str:
 
 
 def regions(flow: Flow) -> str:
-    """A result region that is made of one input region has its colour."""
+    """A result region that is made of one input region has its colour, and one that mixes several is grey."""
     count = sum(len(tensor.regions) for tensor in flow.inputs)
     used = {source: colour for colour, source in enumerate(dict.fromkeys(source for source, _ in flow.links))}
     left = [f"c{used[region] % _COLOURS}" if region in used else "unused" for region in range(count)]
-    right, mixed = [], len(used)
+    right, mixed = [], 0
     for region in range(sum(len(tensor.regions) for tensor in flow.results)):
         sources = [source for source, target in flow.links if target == region]
-        right.append(left[sources[0]] if len(sources) == 1 else f"c{mixed % _COLOURS}" if sources else "unused")
+        right.append(left[sources[0]] if len(sources) == 1 else f"m{mixed % _GREYS}" if sources else "unused")
         mixed += len(sources) > 1
 
     height = max(_height(flow.inputs), _height(flow.results))
@@ -52,14 +53,17 @@ def regions(flow: Flow) -> str:
     results, ends = _side(flow.results, "r", right, _WIDTH - _COLUMN, height)
     middle = _WIDTH / 2
     links = [
-        f'<path class="link {left[source]}" data-from="i{source}" data-to="r{target}" '
+        f'<path class="link {left[source]}{" reduced" * ((source, target) in flow.reduced)}" '
+        f'data-from="i{source}" data-to="r{target}" '
         f'd="M{_COLUMN} {starts[source]}C{middle} {starts[source]} {middle} {ends[target]} '
         f'{_WIDTH - _COLUMN} {ends[target]}"/>'
         for source, target in flow.links
     ]
     label = "Regions of the inputs, linked to the regions of the results that are made from them"
     head = f'<svg class="regions" viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{label}">'
-    return "".join([head, *links, *inputs, *results, "</svg>"])
+    legend = ["A grey region mixes several."] * bool(mixed)
+    legend += ["A dashed link goes only by way of a reduction."] * bool(flow.reduced)
+    return "".join([head, *links, *inputs, *results, f'</svg><p class="aside">{" ".join(legend)}</p>'])
 
 
 def _is_grid(tensor: Divided) -> bool:
@@ -81,6 +85,7 @@ def _side(
         first, tall = len(anchors), _GRID if _is_grid(tensor) else _STRIP
         marks.append(_label(x, y + 14, f"{tensor.name}: {tensor.type}", 'class="tensor"'))
         cells = _cells(tensor, x, y + _TITLE, tall)
+        marks += cells.get(_GAP_MARK, ())
         y += _TITLE + tall
         for number, name in enumerate(tensor.regions):
             colour, anchor = colours[first + number], y + _ROW // 2 + 3
@@ -114,8 +119,14 @@ def _cells(tensor: Divided, x: int, y: int, height: int) -> dict[int, list[str]]
     columns = _runs(grid.T, _RUNS[1], _COLUMN)
     for row, top, tall in _runs(grid, _RUNS[0], height):
         for column, left, wide in columns:
+            if _GAP_MARK in (row, column):
+                continue
             rectangle = f'<rect x="{x + left:.1f}" y="{y + top:.1f}" width="{wide:.1f}" height="{tall:.1f}"/>'
             rectangles.setdefault(int(grid[row, column]), []).append(rectangle)
+    for column, left, wide in columns:
+        if column == _GAP_MARK:
+            place = f'x="{x + left + wide / 2:.1f}" y="{y + height / 2 + 1}"'
+            rectangles[_GAP_MARK] = [f'<text {place} text-anchor="middle">\u2026</text>']
     return rectangles
 
 
@@ -124,9 +135,10 @@ def _runs(grid: Marks, most: int, length: int) -> list[tuple[int, float, float]]
     starts = [0, *(np.flatnonzero((grid[1:] != grid[:-1]).any(1)) + 1).tolist()]
     runs = [(start, stop - start) for start, stop in zip(starts, [*starts[1:], len(grid)], strict=True)]
     if len(runs) > most:
-        runs = [*runs[: most // 2], (-1, 0), *runs[-most // 2 :]]
+        head, tail = runs[: most // 2], runs[-most // 2 :]
+        runs = [*head, (_GAP_MARK, sum(count for _, count in head + tail) // 10), *tail]
     least = sum(count for _, count in runs) / (40 if len(runs) <= most else 2 * most)  # so that one column shows
     sizes = [max(count, least) for _, count in runs]
     scale = length / sum(sizes)
     places = zip(runs, accumulate([0.0, *sizes]), sizes, strict=False)
-    return [(start, at * scale, size * scale) for (start, _), at, size in places if start >= 0]
+    return [(start, at * scale, size * scale) for (start, _), at, size in places]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topsc.dsl.graph import Graph, Node, Slice
+from topsc.dsl.graph import Graph, Node, Reduce, Slice
 from topsc.dsl.sizes import Values
 from topsc.reports.marks import Marks, TooIntricate, Tracer
 
@@ -32,11 +32,15 @@ class Divided:
 
 @dataclass(frozen=True)
 class Flow:
-    """A link goes from an input region to a result region. Each side's regions are numbered through its tensors."""
+    """A link goes from an input region to a result region. Each side's regions are numbered through its tensors.
+
+    Those in `reduced` go only by way of a reduction.
+    """
 
     inputs: tuple[Divided, ...]
     results: tuple[Divided, ...]
     links: tuple[tuple[int, int], ...]
+    reduced: frozenset[tuple[int, int]]
 
 
 def flow(graph: Graph, values: Values) -> Flow | None:
@@ -61,22 +65,27 @@ def _flow(graph: Graph, tracer: Tracer) -> Flow:
         seeds.append((node, np.asarray(bits[result.cells], object)))
         count += len(bits)
     reached = tracer.backward(seeds)
+    direct = tracer.backward(seeds, stop=lambda node: isinstance(node, Reduce))
     # What only some repeats of an element go through, as a row's mean does, must not set that element apart.
     cuts = {node: 1 << (count + i) for i, node in enumerate(n for n in graph.nodes() if isinstance(n, Slice))}
     through = tracer.backward([(node, tracer.uniform(node, 0)) for node in roots], np.bitwise_and, cuts)
 
     inputs: list[Divided] = []
     links: list[tuple[int, int]] = []
+    reduced: set[tuple[int, int]] = set()
     for node in graph.inputs:
         nothing = tracer.uniform(node, 0)
         marks = tracer.either(reached.get(node, nothing), through.get(node, nothing))
         first = sum(len(earlier.regions) for earlier in inputs)
         inputs.append(_divided(node.name, node, tracer, marks))
-        for region, mark in enumerate(dict.fromkeys(marks.flat), first):
-            links += [(region, target) for target in range(count) if mark >> target & 1]
+        near, cells = np.broadcast_arrays(direct.get(node, nothing), inputs[-1].cells)
+        for region, mark in enumerate(dict.fromkeys(marks.flat)):
+            own = np.bitwise_or.reduce(near[cells == region])
+            links += [(first + region, target) for target in range(count) if mark >> target & 1]
+            reduced.update((first + region, target) for target in range(count) if (mark & ~own) >> target & 1)
     if max(count, sum(len(tensor.regions) for tensor in inputs)) > MOST_REGIONS:
         raise TooIntricate
-    return Flow(tuple(inputs), tuple(results), tuple(links))
+    return Flow(tuple(inputs), tuple(results), tuple(links), frozenset(reduced))
 
 
 def _divided(name: str, node: Node, tracer: Tracer, marks: Marks) -> Divided:
@@ -100,7 +109,7 @@ def _described(name: str, inside: Marks, number: int) -> str:
         return f"{name}, part {number + 1}"
     windows = []
     for places, (step,), extent in zip(taken, steps, inside.shape, strict=True):
-        start, stop = places[0] or "", places[-1] + 1 if places[-1] + step < extent else ""
+        start, stop = places[0] or "", (places[-1] // step + 1) * step if places[-1] + step < extent else ""
         windows.append(f"{start}:{stop}" + f":{step}" * (step > 1))
     while windows[-1] == ":":
         windows.pop()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from topsc.codegen.plan import View
-from topsc.dsl.graph import Graph, Input, Node, Output
+from topsc.dsl.graph import Concat, Graph, Input, Node, Output, topological
 from topsc.dsl.pullback import pull_back
 from topsc.dsl.rewrites import Simplifier, simplify
 from topsc.dsl.rules import RULES
@@ -166,6 +166,12 @@ def _backward_rewrites(graph: Graph, wanted: set[str | None]) -> list[str]:
     nodes: list[Node] = [output.node for output in graph.outputs if output.node.dtype.is_float]
     seeds = [(node, Input(f"cotangent {place}", node.shape, node.dtype)) for place, node in enumerate(nodes)]
     found = pull_back(seeds, [node for node in graph.inputs if node.name in wanted], simplifier)
+    # Slices' gradients are joined as they are added up, outside the table of rules: each is a concat of cotangents.
+    linear: set[Node] = {cotangent for _, cotangent in seeds}
+    for node in topological(found.values()):
+        if not linear.isdisjoint(node.operands):
+            linear.add(node)
+            fired += _WHOLE_SUMS if isinstance(node, Concat) else ()
     simplify(Graph(graph.name, (), tuple(Output(str(i), node) for i, node in enumerate(found.values()))), fired)
     return fired
 

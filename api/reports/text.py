@@ -72,7 +72,7 @@ def of_launch(launch: LaunchReport) -> Facts:
         alike = [access for access in launch.accesses if access.large == large]
         for width in sorted({access.width for access in alike}, reverse=True):
             names = _listed(f"{access.kind} {access.tensor}" for access in alike if access.width == width)
-            facts.append(("accesses", f"{counted(width, 'byte')} wide{'' if large else ', on small tiles'}: {names}"))
+            facts.append(("accesses", f"{counted(width, 'byte')} wide{'' if large else ', on smaller tiles'}: {names}"))
     if launch.registers is not None:
         spills = f"{in_bytes(launch.spills)} spilled" if launch.spills else "no spills"
         facts.append(("registers", f"{launch.registers} a thread, {spills}"))
