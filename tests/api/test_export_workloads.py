@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from cases import CASES, CONSTANTS, file_of, op_of, tensors
 from stand_in import stand_in
 from standalone import Standalone, export, lint, load
 from torch.utils._pytree import tree_map_only
-from workload_cases import CASES, CONSTANTS, SPECS, tensors
 
 QUICK = {"concat2", "swiglu", "add_rms_norm", "rope_positions", "split_sizes", "channel_shuffle"}
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
@@ -42,8 +42,8 @@ def lengths(arguments):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_exported_workload_agrees_with_pytorch(name, tmp_path, standalone):
     def check(kernels, name):
+        from cases import CASES, tensors
         from standalone import agree, spaced
-        from workload_cases import CASES, tensors
 
         case, op = CASES[name], getattr(kernels, name)
         for dtype in (torch.float32, torch.bfloat16):
@@ -60,7 +60,7 @@ def test_an_exported_workload_agrees_with_pytorch(name, tmp_path, standalone):
             agree(op, case.reference, used=[1], **odd)
 
     case = CASES[name]
-    path = export(tmp_path, SPECS, *words_for(name, case.arguments(case.small, torch.float32)))
+    path = export(tmp_path, file_of(name), *words_for(name, case.arguments(case.small, torch.float32)))
     lint(path, "--config", Path(__file__).parents[2] / "pyproject.toml")
     standalone(path, check, name)
 
@@ -68,8 +68,8 @@ def test_an_exported_workload_agrees_with_pytorch(name, tmp_path, standalone):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_workload_tuned_for_production_sizes_serves_small_ones(name, tmp_path, standalone):
     def check(kernels, name):
+        from cases import CASES
         from standalone import agree
-        from workload_cases import CASES
 
         case = CASES[name]
         agree(getattr(kernels, name), case.reference, **case.arguments(case.small, torch.float16))
@@ -78,13 +78,11 @@ def test_a_workload_tuned_for_production_sizes_serves_small_ones(name, tmp_path,
     small, full = (case.arguments(sizes, torch.float32, "meta") for sizes in (case.small, case.full))
     if lengths(small) != lengths(full):
         pytest.skip("its lists have other lengths in production")
-    standalone(export(tmp_path, SPECS, *words_for(name, full)), check, name)
+    standalone(export(tmp_path, file_of(name), *words_for(name, full)), check, name)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_compile(name, tmp_path, monkeypatch):
-    import topsc
-
     def widths(ptx):
         accesses = [line for line in ptx.splitlines() if "ld.global" in line or "st.global" in line]
         return sum(any(wide in line for wide in (".v4.b32", ".v2.b64", ".v8.b16")) for line in accesses), len(accesses)
@@ -101,9 +99,9 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     case, compiled = CASES[name], []
     arguments = case.arguments(case.full, torch.bfloat16, "meta")
-    kernels = load(export(tmp_path, SPECS, *words_for(name, arguments)))
+    kernels = load(export(tmp_path, file_of(name), *words_for(name, arguments)))
     kernels._launch = compile_only
-    report = topsc.load(SPECS)[name].inspect(**arguments)
+    report = op_of(name).inspect(**arguments)
     expected = [widths(launch.ptx) for launch in (*report.forward, *report.backward)]
     with stand_in(values=False):
         both_passes(arguments)

@@ -1,18 +1,17 @@
 """What `topsc explain` counts and finds, against arithmetic and PyTorch's autograd."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from cases import CASES, op_of
 from command_line import SPEC, topsc
 
-from topsc import loads
 from topsc.cli import chips
 from topsc.cli.calls import Example
 from topsc.dsl.dtypes import DType
-from topsc.dsl.module import load_file, load_text
+from topsc.dsl.module import load_text
 from topsc.reports import regions, report
 
 
@@ -130,17 +129,14 @@ def test_regions_of_a_huge_tensor_cost_no_more_than_its_cut_axis():
     assert found == {"x[:, :4096] -> a", "x[:, 4096:] -> b"}
 
 
-WORKLOADS = load_file(Path(__file__).parent.parent / "support" / "workloads.tops")
-
-
-@pytest.mark.parametrize("name", [name for name in WORKLOADS.ops if name != "rope_positions"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "rope_positions"])
 def test_regions_are_linked_exactly_where_a_gradient_flows(name):
-    spec = WORKLOADS.ops[name]
+    spec = op_of(name).spec
     call = Example(spec, spec.example_arguments({}, DType.f64), DType.f64, {})
     flow = regions.flow(call.call.instance.graph, call.call.values)
     arguments = call.tensors()
     inputs = [t for t in torch.utils._pytree.tree_leaves(arguments) if torch.is_tensor(t)]
-    results = torch.utils._pytree.tree_leaves(loads(WORKLOADS.source.text)[name](**arguments))
+    results = torch.utils._pytree.tree_leaves(op_of(name)(**arguments))
 
     def masks(tensors):
         for place, tensor in enumerate(tensors):

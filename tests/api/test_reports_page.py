@@ -136,8 +136,8 @@ def test_pygments_finds_the_lexer_by_the_files_name():
     kinds = {text: kind for kind, text in lexer.get_tokens(SAMPLE)}
     assert [text for text, (kind, _) in EXPECTED.items() if kinds[text] not in kind] == []
     known = (Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace)
-    workloads = (ROOT / "tests/support/workloads.tops").read_text()
-    assert [text for kind, text in lexer.get_tokens(workloads) if not any(kind in other for other in known)] == []
+    examples = "".join(path.read_text() for path in (ROOT / "examples").glob("*.tops"))
+    assert [text for kind, text in lexer.get_tokens(examples) if not any(kind in other for other in known)] == []
 
 
 def test_the_textmate_grammar_gives_the_same_kinds():

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 import torch
+from cases import CASES, op_of, tensors
 from reloading import bind, run_printed
 from small_graphs import assert_same_gradient, random_like, run, run_backward
-from workload_cases import CASES, SPECS, tensors
 
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import backward
@@ -16,14 +16,9 @@ from topsc.dsl.rewrites import simplify
 from topsc.dsl.saving import plan_saving
 
 
-@functools.cache
-def ops():
-    return load_text(SPECS.read_text()).ops
-
-
 def bound(name, sizes, dtype, device="cpu"):
     arguments = CASES[name].arguments(sizes, dtype, device)
-    graph, inputs, values = bind(ops()[name], arguments)
+    graph, inputs, values = bind(op_of(name).spec, arguments)
     wanted = {node.name: t for node, t in zip(graph.inputs, inputs, strict=True) if t.requires_grad}
     return arguments, simplify(graph), inputs, values, wanted
 

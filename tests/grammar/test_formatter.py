@@ -12,7 +12,7 @@ from topsc.grammar.lexer import tokenize
 from topsc.grammar.parser import parse
 from topsc.grammar.source import Source
 
-WORKLOADS = (Path(__file__).parent.parent / "support" / "workloads.tops").read_text()
+EXAMPLES = {path.name: path.read_text() for path in sorted((Path(__file__).parents[2] / "examples").glob("*.tops"))}
 ODD = """import "a.tops" # why
 # not a docstring
 ; op f(x: [B|1, 2*H] = None, n: int = -1) -> [B] { require n is not None, 'a # b'; a, = x; op = 1 .real
@@ -70,7 +70,7 @@ def test_long_lines_are_broken_inside_brackets():
     assert (meaning(result), formatted(result)) == (meaning(text), result)
 
 
-@pytest.mark.parametrize("text", [WORKLOADS, "", "# only a comment\n"], ids=["workloads", "empty", "comment"])
+@pytest.mark.parametrize("text", [*EXAMPLES.values(), "", "# only a comment\n"], ids=[*EXAMPLES, "empty", "comment"])
 def test_a_tidy_file_stays_as_it_is(text):
     assert formatted(text) == text
 
@@ -96,7 +96,7 @@ def scrambled(text, seed):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_meaning_and_comments_stay_and_a_second_run_changes_nothing(seed):
-    text = scrambled(ODD + WORKLOADS * (seed < 8), seed)
+    text = scrambled(ODD + list(EXAMPLES.values())[seed % len(EXAMPLES)], seed)
     result = formatted(text)
     assert meaning(result) == meaning(text)
     assert formatted(result) == result

@@ -11,6 +11,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
 
 def export(folder, spec, *words):
     """The path of the module that the command line writes for a spec's text, or for its file."""
@@ -45,7 +47,7 @@ class Standalone:
     def __init__(self):
         self.process = subprocess.Popen(
             [sys.executable, __file__],
-            env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(BENCHMARKS)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
