@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from topsc.dsl import examples, static
+from topsc.dsl import examples, implications, static
 from topsc.dsl.binding import Binding, TensorType
 from topsc.dsl.context import Condition, Context
 from topsc.dsl.definition import Definition
@@ -86,8 +86,9 @@ class Spec:
     @cached_property
     def conditions(self) -> tuple[str, ...]:
         """What each call must keep, beyond the parameters' shapes."""
-        elsewhere = set(self._at_another_rank.conditions)
-        return tuple(text for text in self._report.conditions if text in elsewhere)
+        elsewhere = {condition.text for condition in self._at_another_rank.conditions}
+        shared = [condition for condition in self._report.conditions if condition.text in elsewhere]
+        return tuple(condition.text for condition in implications.essential(shared))
 
     @cached_property
     def _title(self) -> str:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from topsc.dsl.checker import Checker
-from topsc.dsl.context import Context
+from topsc.dsl.context import Condition, Context
 from topsc.dsl.definition import Definition
 from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import Relation, at_most
+from topsc.dsl.facts import Relation
 from topsc.dsl.graph import Input, Node, Origin
 from topsc.dsl.instance import check_returnable
 from topsc.dsl.matching import Scope
@@ -23,7 +23,6 @@ from topsc.dsl.values import (
     Mistake,
     OpenDType,
     Placed,
-    Test,
     Unbound,
     UnknownList,
     Value,
@@ -44,7 +43,7 @@ class Report:
     rank: int
     mistakes: list[Mistake]
     result: str
-    conditions: tuple[str, ...]
+    conditions: tuple[Condition, ...]
     wanted_dtypes: dict[str, DType]
 
 
@@ -82,17 +81,11 @@ def check_at_rank(definition: Definition, rank: int) -> Report:
         mistakes.append(mistake)
     hidden = context.stand_ins | {name for extent in context.ellipsis for name in extent.symbols()}
     conditions = tuple(
-        condition.text
+        condition
         for test, condition in context.conditions.items()
         if not (isinstance(test, Relation) and (test.left.symbols() | test.right.symbols()) & hidden)
-        if not _follows_from_another(context, test)
     )
     return Report(rank, mistakes, "" if mistakes else _type_text(context, value), conditions, context.wanted_dtypes)
-
-
-def _follows_from_another(context: Context, test: Test) -> bool:
-    """`0 <= G` is not worth listing beside `1 <= G`."""
-    return isinstance(test, Relation) and test.op == "<=" and at_most(test.left + 1, test.right) in context.conditions
 
 
 def _scope(context: Context, definition: Definition, rank: int) -> Scope:
