@@ -6,6 +6,7 @@ that condition and the ones broken before; when that does not help, it starts ag
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,6 +26,10 @@ _ATTEMPTS = 60
 _REPAIRS = 40
 _SMALL = (6, 4, 8, 10, 12, 14)
 _LARGE = {1: (1 << 20,), 2: (8192, 1024), 3: (8, 2048, 1024), 4: (8, 32, 128, 128), 5: (8, 16, 16, 64, 64)}
+_CUSTOMARY = {"S": 2048, "T": 2048, "H": 32, "C": 256}
+"""By its first letter, a size that is not innermost: tokens, heads or channels."""
+_PIXELS, _WORDS, _HEAD = 64, 32768, 128
+_MOST_ELEMENTS = 1 << 27
 
 
 class _Draft:
@@ -55,13 +60,9 @@ class _Draft:
         found = {p.name: self._scalar(p) for p in parameters if p.kind not in ("tensor", "list")}
         tensors = [p for p in parameters if p.kind in ("tensor", "list")]
         shapes = {p.name: self._shapes(p) for p in tensors if self._is_made_up(p)}
-        # A name that is a whole axis takes that axis' typical size, and only the others share one.
-        for bare in (True, False):
-            for shape in sorted((s for item in shapes.values() for s in item), key=len, reverse=True):
-                for axis, extent in enumerate(shape):
-                    for name in sorted(extent.symbols()) if bool(extent.as_symbol) == bare else ():
-                        self.numbers.setdefault(name.name, self._typical(name, axis, shape, extent))
-        self.limits = [at_most(0, extent) for item in shapes.values() for shape in item for extent in shape]
+        every = sorted((shape for item in shapes.values() for shape in item), key=len, reverse=True)
+        self._fill(every)
+        self.limits = [at_most(0, extent) for shape in every for extent in shape]
         for p in tensors:
             types = [
                 TensorType(tuple(max(n.evaluate(self.numbers), 0) for n in shape), self._dtype(p))
@@ -76,12 +77,22 @@ class _Draft:
         items = value if isinstance(value, list | tuple) else [value]
         return value is not None and not any(isinstance(item, TensorType) for item in items)
 
-    def _typical(self, name: Symbol, axis: int, shape: list[Size], extent: Size) -> int:
-        if not self.large:
-            return 4 if name.kind == "flexible" else _SMALL[len(self.numbers) % len(_SMALL)]
-        table = _LARGE[min(len(shape), 5)]
-        typical = table[max(axis - len(shape), -len(table))]
-        return typical if all(len(monomial) <= 1 for monomial, _ in extent.terms) else min(typical, 128)
+    def _fill(self, shapes: list[list[Size]]) -> None:
+        """Each size that has no number gets one from its place in the shape of highest rank, which comes first."""
+        outer: list[str] = []
+        for shape in shapes:
+            for axis, extent in enumerate(shape):
+                for name in sorted(name for name in extent.symbols() if name.name not in self.numbers):
+                    small = 4 if name.kind == "flexible" else _SMALL[len(self.numbers) % len(_SMALL)]
+                    self.numbers[name.name] = _as_in_a_model(name, axis, shape, len(shapes[0])) if self.large else small
+                    outer += [name.name] * (axis < len(shape) - 1)
+        for shape in shapes if self.large else ():
+            free = [name.name for extent in shape for name in sorted(extent.symbols()) if name.name in outer]
+            while math.prod(extent.evaluate(self.numbers) for extent in shape) > _MOST_ELEMENTS:
+                longest = max(free, key=self.numbers.__getitem__, default=None)
+                if longest is None or self.numbers[longest] <= _PIXELS:
+                    break
+                self.numbers[longest] //= 2
 
     def _scalar(self, parameter: Parameter) -> Any:
         name, kind = parameter.name, parameter.kind
@@ -194,6 +205,21 @@ class _Draft:
         nearby = (root, root + 1, root - 1, *range(current + 1, current + 130), *range(min(current, 130), -1, -1))
         multiples = [current * n for n in sorted({n for n in self.numbers.values() if type(n) is int and n > 1})[:20]]
         yield from (candidate for candidate in (*nearby, *multiples) if candidate >= 0)
+
+
+def _as_in_a_model(name: Symbol, axis: int, shape: list[Size], highest_rank: int) -> int:
+    """Large and aligned. The customs of naming are only a guess at what is typical: any value is valid."""
+    letter = name.name[0] if name.kind == "named" else ""
+    beside = {other.name for extent in shape for other in extent.symbols()}
+    if name.name in ("H", "W") and {"H", "W"} <= beside:
+        return _PIXELS
+    if any(len(monomial) > 1 for monomial, _ in shape[axis].terms):
+        return _CUSTOMARY["H"] if letter == "H" else _HEAD
+    has_heads = any(other.name[0] == "H" for extent in shape[:-1] for other in extent.symbols())
+    if axis == len(shape) - 1:
+        return _WORDS if letter == "V" else _HEAD if has_heads or highest_rank > 3 else _LARGE[min(highest_rank, 2)][-1]
+    table = _LARGE[2 if has_heads and len(shape) == 3 else min(len(shape), 5)]
+    return _CUSTOMARY.get(letter) or table[max(axis - len(shape), -len(table))]
 
 
 def _names(relation: Relation) -> set[str]:

@@ -10,10 +10,10 @@ from topsc.cli import calls
 from topsc.dsl.module import load_text
 
 
-def example(spec, line=""):
+def example(spec, line="", large=False):
     parser = argparse.ArgumentParser()
     calls.add_arguments(parser)
-    (found,) = calls.examples(parser.parse_args(["spec.tops", *line.split()]), module=load_text(spec))
+    (found,) = calls.examples(parser.parse_args(["spec.tops", *line.split()]), large, load_text(spec))
     return found
 
 
@@ -58,3 +58,17 @@ def test_tensors_are_the_same_each_time_and_floats_want_gradients():
     assert first["x"].requires_grad
     assert first["keep"].unique().tolist() == [False, True]
     assert example("op f(x: [N]) { return x }", f"N={2**40}").tensors("meta")["x"].shape == (2**40,)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "line", "shapes"),
+    [
+        ("x: [B, S, (Hq + 2*Hk) * D], cos: [S, D], Hq: int, Hk: int", "Hq=32 Hk=8", [(8, 2048, 48 * 128), (2048, 128)]),
+        ("x: [B, C, H, W]", "", [(8, 256, 64, 64)]),
+        ("x: [N, H, D], table: [P, D]", "", [(8192, 32, 128), (8192, 128)]),
+        ("x: [N, V]", "V=150000", [(512, 150_000)]),
+    ],
+)
+def test_large_sizes_are_those_of_a_model(parameters, line, shapes):
+    found = example(f"op f({parameters}) {{ return x }}", line, large=True)
+    assert [value.shape for value in found.arguments.values() if hasattr(value, "shape")] == shapes
