@@ -220,7 +220,7 @@ class ExpressionWriter:
         tests = [*self.tests(access.guard), *tests]
         pointers = chain("+", parts)
         assert pointers is not None
-        (pointers, *_), axes, _ = together([pointers, *tests])
+        _, axes, _ = together([pointers, *tests])
         if pointers.axes != axes:
             pointers = infix(pointers, "+", Code(f"tl.zeros({shape_of(axes)}, tl.int32)", axes))
         return pointers, self.loops.mask(axes, *tests)
@@ -271,6 +271,8 @@ class ExpressionWriter:
             # Every element of an atomic add counts, even if several go to one address.
             spanning = [Code(f"tl.zeros({shape_of(axes)}, tl.int32)", axes)] if (axes := self._unspanned(write)) else []
             pointers, mask = self.locate(write, more + [Code(str(way))] * bool(way) + spanning, tests)
+            if atomic:  # unlike a store, it does not add the leading axes
+                value, mask = widened(value, pointers.axes), mask and widened(mask, pointers.axes)
             options: list[Code | str] = [*filter(None, [mask]), *['sem="relaxed"'] * atomic]
             lines.append(call("tl.atomic_add" if atomic else "tl.store", pointers, value, *options).text)
         return lines

@@ -114,9 +114,17 @@ class Lowering:
         if origin is not None and not isinstance(node, Input) and (known is None or (origin.name and not known.name)):
             self.origins[value] = origin
 
+    def _is_safe(self, tensor: Node, place: Place, guard: Guard) -> bool:
+        """Whether an element, such as a row's statistic, is the same under a guard as beside it, and exists."""
+        tested = frozenset[Var]().union(*(test.index.vars for test in guard))
+        if not guard or not all(index.is_affine and tested.isdisjoint(index.vars) for index in place):
+            return False
+        spans = zip(map(self._ranges.bounds, place), tensor.shape, strict=True)
+        return all(span and self.facts.at_most(0, span[0]) and self.facts.at_most(span[1], n) for span, n in spans)
+
     def _steps(self, node: Node, place: Place, guard: Guard, inside: bool) -> Steps:
         if isinstance(node, Input | Reduce | Scatter) or (node in self.stored and not inside):
-            return Load(node, place, guard, held_as(node))
+            return Load(node, place, () if self._is_safe(node, place, guard) else guard, held_as(node))
         match node:
             case Constant(value, dtype):
                 return Literal(value, dtype.wide)

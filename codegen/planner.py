@@ -192,7 +192,8 @@ class _Planner:
         options: dict[str, int | bool] = {"num_warps": max(1, warps * 32 // target.warp_size)}
         if self.exact:  # a product that one kernel fuses into a sum and another rounds would break the tie
             options["enable_fp_fusion"] = False
-        fetched = {source for program in fuser.programs for m in program.members for source in m.piece.sources}
+        programs = [filling.program for group in groups.values() for filling in group.fillings]
+        fetched = {source for program in programs for m in program.members for source in m.piece.sources}
         launch = Launch(
             name,
             kernel.source,
@@ -200,7 +201,7 @@ class _Planner:
             kernel.programs,
             options,
             any(function.checks_indices for function in functions),
-            Traffic(fuser.programs, self.memory, fetched & self.available, written, room.elements, kernel.tables),
+            Traffic(programs, self.memory, fetched & self.available, written, room.elements, kernel.tables),
             kernel.lines,
             tuple(self.narrator.piece(tiling) for tiling in tilings),
             tuple(dict.fromkeys(notes)),

@@ -60,7 +60,7 @@ def compare(program, op, sizes, dtype, random):
         assert torch.equal(mine, theirs.to(dtype)) if value.exact else assert_near(mine, theirs, dtype) is None
     if not any(value.bound for value in program.inputs):  # what a take reads depends on its indices
         planned = [launch.bytes_read + launch.bytes_written for launch in op.inspect(**tensors, **sizes).forward]
-        assert seen.launches == planned
+        assert seen.launches == planned, f"touched {seen.launches} bytes, but inspect says {planned}"
     used = [at for at, result in enumerate(want) if result.requires_grad and (not at or random.random() < 0.7)]
     if not used:
         return tensors
