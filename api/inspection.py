@@ -14,6 +14,7 @@ from topsc.codegen.plan import Cost
 from topsc.codegen.target import TARGETS, Target
 from topsc.dsl.graph import Graph
 from topsc.dsl.sizes import Values
+from topsc.dsl.spec import Spec
 from topsc.runtime import binaries
 from topsc.runtime.derivatives import differentiate
 from topsc.runtime.kernels import Kernel
@@ -116,15 +117,28 @@ class Pass:
 
 @dataclass(frozen=True)
 class Inspection:
-    """`backward` is empty, and `backward_pass` None, where no input requires a gradient."""
+    """`backward` is empty, and `backward_pass` None, where no input requires a gradient.
 
-    name: str
+    `written` is the op's graph before any rewrite.
+    """
+
     arch: str
     forward: list[Launch]
     backward: list[Launch]
     saved_bytes: int
     forward_pass: Pass = field(repr=False)
     backward_pass: Pass | None = field(repr=False)
+    spec: Spec = field(repr=False)
+    written: Graph = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def _repr_html_(self) -> str:
+        from topsc.reports import notebook
+
+        return notebook.of_inspection(self)
 
     def __str__(self) -> str:
         lines = [f"{self.name} on {self.arch}"]
@@ -136,7 +150,8 @@ class Inspection:
     __repr__ = __str__
 
 
-def inspect(name: str, bound: Bound, out: Tensors, arch: str) -> Inspection:
+def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str) -> Inspection:
+    written = bound.instance.graph
     warp_size = binaries.chip(arch).warp_size
     target = TARGETS.get(arch) or Target(warp_size=warp_size)
     seed = torch.empty((), dtype=torch.int64, device=_META)
@@ -145,7 +160,7 @@ def inspect(name: str, bound: Bound, out: Tensors, arch: str) -> Inspection:
     job = (bound.job.of(bound.job.program.writing()) if out else bound.job).measured([*inputs, *out])
     if not any(wanted):
         forward = _planned(job, target)
-        return Inspection(name, arch, forward.launches(arch), [], 0, forward, None)
+        return Inspection(arch, forward.launches(arch), [], 0, forward, None, spec, written)
 
     derivation = differentiate(job, wanted)
     forward = _planned(job.of(derivation.forward), target)
@@ -157,7 +172,7 @@ def inspect(name: str, bound: Bound, out: Tensors, arch: str) -> Inspection:
     given = stage.gather([*(known[place] for place in derivation.kept), *cotangents])
     backward = _planned(replace(job, program=stage.program).measured(given), target)
     saved = sum(tensor.nbytes for tensor in results[derivation.count :])
-    return Inspection(name, arch, forward.launches(arch), backward.launches(arch), saved, forward, backward)
+    return Inspection(arch, forward.launches(arch), backward.launches(arch), saved, forward, backward, spec, written)
 
 
 def _planned(job: Job, target: Target) -> Pass:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from topsc import pickles
 from topsc.dsl.module import Module, load_file, load_text
 from topsc.ops import Op
 
@@ -14,7 +15,7 @@ from topsc.ops import Op
 class Ops:
     """The ops of a spec, as `ops.name` and `ops["name"]`. Iterating gives their names.
 
-    It has no methods, so that an op may have any name.
+    It has no public methods, so that an op may have any name.
     """
 
     __slots__ = ("__dict__", "__module")
@@ -45,8 +46,11 @@ class Ops:
             + ">"
         )
 
+    def _repr_html_(self) -> str | None:
+        return "".join(self[name]._repr_html_() for name in self) or None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ops, (self.__module,)
+        return pickles.reduced(self.__module, None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ops:
         return self

@@ -6,7 +6,7 @@ import inspect
 import keyword
 from typing import Any
 
-from topsc import inspection
+from topsc import inspection, pickles
 from topsc.dsl.spec import Spec
 from topsc.runtime import arguments, destinations, library
 from topsc.runtime.aliasing import parted
@@ -31,7 +31,7 @@ class Op(Operator):
         into = [] if out is None else arguments.flat_out(self.spec.name, out)
         if out is not None:
             destinations.check(self.spec.name, bound.job, bound.tensors, into)
-        return inspection.inspect(self.spec.name, bound, into, arch)
+        return inspection.inspect(self.spec, bound, into, arch)
 
     def library_args(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments with which `torch.ops.topsc.launch` makes this call's launches, as `opcheck` needs them."""
@@ -41,8 +41,13 @@ class Op(Operator):
     def __repr__(self) -> str:
         return f"<topsc op {self.spec.signature.removeprefix('op ')}>"
 
+    def _repr_html_(self) -> str:
+        from topsc.reports import notebook
+
+        return notebook.of_op(self.spec)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Op, (self.spec,)
+        return pickles.reduced(self.spec.module, self.spec.name)
 
     def __copy__(self) -> Op:
         return self

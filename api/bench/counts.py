@@ -17,7 +17,6 @@ from topsc.bench.workload import (
     Function,
     Record,
     Workload,
-    bound,
     differentiable,
     gradients,
     inspected,
@@ -31,7 +30,7 @@ def count(workload: Workload, arch: str) -> Record:
     report = inspected(workload.op, given, arch)
     moved = [[each.bytes_read + each.bytes_written for each in side] for side in (report.forward, report.backward)]
     if (floor := workload.floor) is None:
-        passes = traffic.of_passes(bound(workload.op, given).instance.graph, report)
+        passes = traffic.of_passes(report)
         floor = passes["forward"].floor_bytes, passes["backward"].floor_bytes if "backward" in passes else 0
     return {
         "floor": list(floor),

@@ -73,7 +73,7 @@ def bound(op: Op, given: Sequence[Any]) -> Bound:
 
 def inspected(op: Op, given: Sequence[Any], arch: str) -> inspection.Inspection:
     """As `op.inspect`, but with no backward pass while gradients are off."""
-    return inspection.inspect(op.spec.name, bound(op, given if torch.is_grad_enabled() else _detached(given)), [], arch)
+    return inspection.inspect(op.spec, bound(op, given if torch.is_grad_enabled() else _detached(given)), [], arch)
 
 
 def defined(name: str, lines: Sequence[str], names: Mapping[str, Any]) -> Any:

@@ -6,9 +6,9 @@ import argparse
 import os
 import sys
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,12 +30,16 @@ _LISTED = 4
 
 @dataclass(frozen=True)
 class Example:
-    """One valid call. `arguments` is plain data, and `given` has the command line's words that concern this op."""
+    """One valid call. `arguments` is plain data, and `given` has the command line's words that concern this op.
+
+    The parameters in `frozen` need no gradient.
+    """
 
     spec: Spec
     arguments: Mapping[str, Any]
     dtype: DType
     given: Mapping[str, str]
+    frozen: frozenset[str] = frozenset()
 
     @cached_property
     def call(self) -> Call:
@@ -45,7 +49,9 @@ class Example:
         """Keyword arguments for the op: the same random values each time, or none on `"meta"`. It imports torch."""
         from topsc.cli.inputs import make_arguments
 
-        return make_arguments(self.arguments, self.call, device, requires_grad, positive)
+        return make_arguments(
+            self.arguments, self.call, device, self.frozen if requires_grad else self.arguments, positive
+        )
 
     def __str__(self) -> str:
         """As in `rope(x: bf16[2, 8], H=4)`."""
@@ -75,6 +81,22 @@ def add_arguments(parser: argparse.ArgumentParser, dtype: str = "f32") -> None:
         "a tensor's shape or dtype (x=2x8, w=f32), a list's length (xs=4) or the axes of ... (...=2x128)",
     )
     parser.add_argument("--dtype", default=dtype, help="of the tensors that declare none (default: %(default)s)")
+
+
+def add_no_grad(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-grad", action="append", default=[], metavar="NAME,...", help="tensors that need no gradient"
+    )
+
+
+def frozen(chosen: Sequence[Example], no_grad: Sequence[str]) -> list[Example]:
+    """The calls, with no gradient for the tensors that `--no-grad` names."""
+    names = frozenset(name for names in no_grad for name in names.split(",") if name)
+    tensors = {p.name: None for example in chosen for p in example.spec.parameters if p.kind in ("tensor", "list")}
+    for name in sorted(names - tensors.keys()):
+        hint = hints.closest(name, tensors) or f"the tensors are {', '.join(tensors) or 'none'}"
+        raise UsageError(f"--no-grad: no op has a tensor {name}\nhint: {hint}")
+    return [replace(example, frozen=names) for example in chosen]
 
 
 def read(file: str) -> tuple[str, bytes]:

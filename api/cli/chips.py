@@ -37,7 +37,7 @@ def _arch(text: str) -> str:
 
 
 def inspect(example: Example, arch: str) -> Inspection:
-    """The launches of both passes, with a gradient for every float input."""
+    """The launches of both passes, with a gradient for every float input that is not frozen."""
     if os.environ.get("TOPSC_BACKEND", "") not in ("", "triton", "interpret", "torch"):
         raise UsageError(f"TOPSC_BACKEND must be triton, interpret or torch, not {os.environ['TOPSC_BACKEND']!r}")
     if largest_tensor(example) >= 2**59:
@@ -48,7 +48,7 @@ def inspect(example: Example, arch: str) -> Inspection:
 
     # Not `op.inspect`, which cannot be told the chip when the op has a parameter called `arch`.
     op = Op(example.spec)
-    return inspection.inspect(op.spec.name, op.bind(arguments.named(op.spec, (), example.tensors("meta"))), [], arch)
+    return inspection.inspect(op.spec, op.bind(arguments.named(op.spec, (), example.tensors("meta"))), [], arch)
 
 
 def largest_tensor(example: Example) -> int:

@@ -7,43 +7,26 @@ PyTorch ops, and its gradients come from PyTorch's autograd.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from topsc import accuracy
+from topsc.accuracy import Comparison
 from topsc.cli.calls import Example
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Constant, Graph, Input, Map, Node, topological
 from topsc.grammar.errors import TopsError
 from topsc.ops import Op
 from topsc.runtime import backends
-from topsc.runtime.dtypes import DTYPES, TORCH_DTYPES
+from topsc.runtime.dtypes import TORCH_DTYPES
 from topsc.runtime.evaluate import evaluate
-
-LIMITS = {DType.f64: 1e-12, DType.f32: 1e-5, DType.f16: 2e-3, DType.bf16: 1e-2, DType.f8e4m3: 1e-1, DType.f8e5m2: 2e-1}
-"""On the norm of the error over the norm of the answer."""
-_ILL_CONDITIONED = 4  # times the error that PyTorch makes itself
-_NOISE = 1e-12  # an answer this small is float64's rounding of 0, since inputs are near 1
 
 Answers = list[Tensor | None]
 """Each output of the graph, and then the gradient of each of its inputs."""
-
-
-@dataclass(frozen=True, eq=False)
-class Comparison:
-    name: str
-    type: str
-    error: float
-    limit: float
-    note: str = ""
-
-    @property
-    def holds(self) -> bool:
-        return self.error <= self.limit
 
 
 def compare(example: Example, device: str, backend: str) -> dict[str, list[Comparison]]:
@@ -65,13 +48,11 @@ def compare(example: Example, device: str, backend: str) -> dict[str, list[Compa
         if got is None and want is None:
             continue
         is_result = place < len(graph.outputs)
-        limit = _limit(nodes[place], topological([nodes[place]]) if is_result else graph.nodes())
-        found = _measured(names[place], nodes[place].dtype, got, want, limit)
-        if not found.holds and math.isfinite(found.error) and limit:
-            theirs = _measured("", nodes[place].dtype, own_error()[place], want, limit).error
-            if math.isfinite(theirs) and found.error <= _ILL_CONDITIONED * theirs:
-                note = f"ill-conditioned: PyTorch's own error is {theirs:.1e}"
-                found = replace(found, limit=_ILL_CONDITIONED * theirs, note=note)
+        limit = accuracy.limit(nodes[place].dtype, topological([nodes[place]]) if is_result else graph.nodes())
+        found = accuracy.measured(names[place], nodes[place].dtype, got, want, limit)
+        if accuracy.is_near_miss(found):
+            theirs = accuracy.measured("", nodes[place].dtype, own_error()[place], want, limit)
+            found = accuracy.excused(found, theirs.error)
         passes["forward" if is_result else "backward"].append(found)
     return passes
 
@@ -137,34 +118,3 @@ def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
         new[node] = made
     outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
     return Graph(graph.name, tuple(new[node] for node in graph.inputs), outputs)
-
-
-def _limit(answer: Node, nodes: list[Node]) -> float:
-    """That of the coarsest float on the way, since backward may read a rounded result. Integers must be exact."""
-    if not answer.dtype.is_float:
-        return 0.0
-    made = [node for node in nodes if isinstance(node, Map) and node.dtype.is_float]
-    return max(LIMITS[node.dtype] for node in (answer, *made))
-
-
-def _measured(name: str, dtype: DType, got: Tensor | None, want: Tensor | None, limit: float) -> Comparison:
-    """An absent gradient is zero."""
-    model: Any = want if got is None else got
-    title = f"{DTYPES[model.dtype] if model is got else dtype}{list(model.shape)}"
-    mine, exact = (torch.zeros_like(model) if tensor is None else tensor for tensor in (got, want))
-    if mine.shape != exact.shape:
-        return Comparison(name, title, math.inf, limit, f"its shape should be {list(exact.shape)}")
-    if not dtype.is_float:
-        wrong = int((mine != exact).sum())
-        return Comparison(name, title, wrong / max(1, mine.numel()), limit, f"{wrong:,} differ" if wrong else "")
-    mine, exact, stored = mine.double(), exact.double(), exact.to(TORCH_DTYPES[dtype]).double()
-    finite = mine.isfinite() & stored.isfinite()
-    if wrong := int((~finite & (mine != stored) & ~(mine.isnan() & stored.isnan())).sum()):
-        return Comparison(name, title, math.inf, limit, f"{wrong:,} differ in being NaN or infinite")
-    note = "" if finite.all() else f"{int((~finite).sum()):,} are NaN or infinite in both"
-    mine, exact = mine[finite], exact[finite]
-    if torch.equal(mine, exact):
-        return Comparison(name, title, 0.0, limit, note)
-    if (peak := float(exact.abs().max())) < _NOISE:
-        return Comparison(name, title, float((mine - exact).abs().max()), limit, "absolute, since the answer is 0")
-    return Comparison(name, title, float(((mine - exact) / peak).norm() / (exact / peak).norm()), limit, note)

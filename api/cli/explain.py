@@ -14,6 +14,7 @@ from topsc.grammar.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
+    calls.add_no_grad(parser)
     chips.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", metavar="OUT", help="write one self-contained page, or print it if OUT is -")
@@ -25,14 +26,13 @@ def run(options: argparse.Namespace) -> int:
 
     if options.html == "-" and options.json:
         raise UsageError("--json and --html - cannot both have standard output")
-    examples = calls.examples(options, large=True)
+    examples = calls.frozen(calls.examples(options, large=True), options.no_grad)
     if options.html not in (None, "-") and not options.force and _holds_something_else(options.html, page.MARK):
         raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
     subjects = []
     for example in examples:
-        graph = example.call.instance.graph
-        found = report.gather(str(example), graph, chips.inspect(example, options.arch))
-        subjects.append(page.Subject(found, example.spec, graph, example.call.values))
+        found = chips.inspect(example, options.arch)
+        subjects.append(page.Subject(report.gather(str(example), found), found))
     reports = [subject.report for subject in subjects]
     if options.html is not None:
         html = page.render(os.path.basename(examples[0].spec.span.source.name), subjects)

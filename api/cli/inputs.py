@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from topsc.runtime.evaluate import evaluate
 
 
 def make_arguments(
-    arguments: Mapping[str, Any], call: Call, device: Any, requires_grad: bool, positive: bool
+    arguments: Mapping[str, Any], call: Call, device: Any, frozen: Container[str | None], positive: bool
 ) -> dict[str, Any]:
     """Floats are normal, or between 0 and 1 if `positive`. Integers that end up as indices are in range."""
     device = torch.device(device)
@@ -26,7 +26,9 @@ def make_arguments(
     if generator is not None:
         _bring_indices_in_range(made, call, generator)
     by_source = {
-        (source.parameter, source.index): made[node].requires_grad_(requires_grad and node.dtype.is_float)
+        (source.parameter, source.index): made[node].requires_grad_(
+            node.dtype.is_float and source.parameter not in frozen
+        )
         for source, node in zip(call.instance.sources, graph.inputs, strict=True)
     }
 

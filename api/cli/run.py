@@ -13,20 +13,25 @@ from topsc.grammar.errors import printable
 from topsc.reports.figures import against_floor, counted, in_bytes, table
 
 if TYPE_CHECKING:
-    from topsc.cli.comparing import Comparison
+    from topsc.accuracy import Comparison
     from topsc.reports.traffic import Traffic
 
 _SLOW_PROGRAMS = 2000
 _ROWS = 12
+_FLOOR = (
+    "The floor reads each needed input once and writes each result once. Saved statistics and partial sums come on\n"
+    "top, and weigh most at small sizes: topsc explain counts the bytes at a model's sizes."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
+    calls.add_no_grad(parser)
     parser.add_argument("--interpret", action="store_true", help="use the interpreter even if there is a GPU")
 
 
 def run(options: argparse.Namespace) -> int:
-    examples = calls.examples(options)
+    examples = calls.frozen(calls.examples(options), options.no_grad)
     import torch
 
     if torch.cuda.is_available() and not options.interpret:
@@ -47,8 +52,9 @@ def run(options: argparse.Namespace) -> int:
             failed += [] if _run(example, device, backend, arch) else [example.spec.name]
         except torch.OutOfMemoryError:
             raise UsageError(f"{example.spec.name}: the GPU ran out of memory; give smaller sizes") from None
+    print(f"\n{_FLOOR}")
     summary = f"{len(examples) - len(failed)} of {counted(len(examples), 'op')} within the limits of error."
-    print(f"\n{summary}" + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
+    print(summary + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
     return int(bool(failed))
 
 
@@ -69,12 +75,12 @@ def _run(example: calls.Example, device: str, backend: str, arch: str) -> bool:
     programs = sum(launch.grid[0] for launch in (*found.forward, *found.backward))
     if backend == "interpret" and programs > _SLOW_PROGRAMS:
         print(f"Interpreting {programs:,} programs one by one; smaller sizes are quicker.", file=sys.stderr)
-    traffic = of_passes(example.call.instance.graph, found)
+    traffic = of_passes(found)
     passes = compare(example, device, backend)
-    for name, comparisons in passes.items():
-        print(f"  {name:9} {_summary(traffic.get(name))}")
-        for line in table(_rows(comparisons)):
-            print(f"    {line}", flush=True)
+    rows = {name: _rows(comparisons) for name, comparisons in passes.items()}
+    lines = iter(table([row for each in rows.values() for row in each]))
+    for name, each in rows.items():
+        print(f"  {name:9} {_summary(traffic.get(name))}", *(f"    {next(lines)}" for _ in each), sep="\n", flush=True)
     return all(comparison.holds for comparisons in passes.values() for comparison in comparisons)
 
 

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pass", choices=["forward", "backward"], dest="only", help="print the kernels of one pass, not of both"
     )
+    calls.add_no_grad(parser)
     chips.add_arguments(parser)
 
 
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     if options.stage == "ptx" and options.arch.startswith("gfx"):
         raise UsageError(f"a kernel for {options.arch} has no PTX\nhint: --stage sass prints its assembly")
     parts = []
-    for example in calls.examples(options, large=True):
+    for example in calls.frozen(calls.examples(options, large=True), options.no_grad):
         parts += _graphs(example, options) if language == "tops" else _kernels(example, options)
     print(terminal.highlighted("\n".join(part.strip("\n") + "\n" for part in parts), language), end="")
     return 0
@@ -49,7 +50,10 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
     """The gradient is a function of inputs and cotangents alone: what to save is chosen later."""
     graph = simplify(example.call.instance.graph)
     if "backward" in (options.stage, options.only):
-        wanted = [node.name for node in graph.inputs if node.dtype.is_float]
+        inputs = zip(graph.inputs, example.call.instance.sources, strict=True)
+        wanted = [
+            node.name for node, source in inputs if node.dtype.is_float and source.parameter not in example.frozen
+        ]
         present = [index for index, output in enumerate(graph.outputs) if output.node.dtype.is_float]
         graph = gradients.backward(graph, wanted, present).graph
         if not graph.outputs:

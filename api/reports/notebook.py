@@ -5,7 +5,6 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING
 
-from topsc.dsl.graph import Graph
 from topsc.dsl.spec import Spec
 from topsc.grammar.errors import printable
 from topsc.highlighting import lexer_for
@@ -36,11 +35,11 @@ def of_op(spec: Spec) -> str:
     return f"<pre>{''.join(parts).rstrip()}</pre>"
 
 
-def of_inspection(spec: Spec, written: Graph, found: Inspection) -> str:
+def of_inspection(found: Inspection) -> str:
     """The page of `topsc explain`, in a frame that keeps its styles and script to itself. Nothing is compiled."""
-    values = found.forward_pass.values
-    tensors = [f"{x.name}: {x.dtype}{[extent.evaluate(values) for extent in x.shape]}" for x in written.inputs]
-    gathered = report.gather(f"{spec.name}({', '.join(tensors)})", written, found, compiled=False)
-    html = page.render(spec.span.source.name, [page.Subject(gathered, spec, written, values)])
+    spec, values = found.spec, found.forward_pass.values
+    tensors = [f"{x.name}: {x.dtype}{[extent.evaluate(values) for extent in x.shape]}" for x in found.written.inputs]
+    gathered = report.gather(f"{spec.name}({', '.join(tensors)})", found, compiled=False)
+    html = page.render(spec.span.source.name, [page.Subject(gathered, found)])
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:6px"
     return f'<iframe title="topsc" sandbox="allow-scripts" style="{style}" srcdoc="{escape(html)}"></iframe>'

@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from topsc.dsl.graph import Graph
-from topsc.dsl.sizes import Values
 from topsc.dsl.spec import Spec
 from topsc.grammar import syntax
 from topsc.grammar.errors import printable
@@ -21,6 +19,9 @@ from topsc.highlighting import lexer_for
 from topsc.reports import pictures, regions, text
 from topsc.reports.figures import counted
 from topsc.reports.report import LaunchReport, Report
+
+if TYPE_CHECKING:
+    from topsc.inspection import Inspection
 
 MARK = '<meta name="generator" content="topsc">'
 _CLASSES = [
@@ -40,12 +41,10 @@ Statements = dict[tuple[str, int], int]
 
 @dataclass(frozen=True)
 class Subject:
-    """A report with what the page shows beside it. `written` is the op's graph before any rewrite."""
+    """A report, with the inspection that has the spec and the graph to show beside it."""
 
     report: Report
-    spec: Spec
-    written: Graph
-    values: Values
+    found: Inspection
 
 
 def render(title: str, subjects: Sequence[Subject]) -> str:
@@ -80,7 +79,7 @@ def _text(words: str) -> str:
 
 def _section(number: int, subject: Subject) -> str:
     report = subject.report
-    flow = regions.flow(subject.written, subject.values)
+    flow = regions.flow(subject.found.written, subject.found.forward_pass.values)
     picture = pictures.regions(flow) if flow else '<p class="aside">This call has too many regions to draw.</p>'
     statements: Statements = {}
     kernels = []
@@ -94,7 +93,7 @@ def _section(number: int, subject: Subject) -> str:
             f'<div class="pictures"><div class="card"><h3>What goes where</h3>{picture}</div>',
             f'<div class="card"><h3>Bytes moved</h3>{pictures.bars(report)}</div></div>',
             '<div class="beside"><div class="spec"><h3>spec</h3>',
-            _spec(subject.spec, statements),
+            _spec(subject.found.spec, statements),
             '<p class="aside">Point at a marked line to light up its counterparts. Click to keep them lit.</p></div>',
             '<div class="kernels">',
             *kernels,

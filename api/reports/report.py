@@ -101,9 +101,9 @@ class Report:
         return {"forward": self.forward} | ({"backward": self.backward} if self.backward else {})
 
 
-def gather(call: str, written: Graph, found: Inspection, compiled: bool = True) -> Report:
-    """`written` is the op's graph before any rewrite, and `call` describes the arguments."""
-    moved = traffic.of_passes(written, found)
+def gather(call: str, found: Inspection, compiled: bool = True) -> Report:
+    """`call` describes the arguments."""
+    written, moved = found.written, traffic.of_passes(found)
     fired: list[str] = []
     simplest = simplify(written, fired)
     forward = _pass(found.forward_pass, found.forward, moved["forward"], fired, compiled)

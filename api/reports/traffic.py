@@ -41,8 +41,9 @@ class Traffic:
     eager_launches: int
 
 
-def of_passes(written: Graph, found: Inspection) -> dict[str, Traffic]:
-    """By the name of the pass. `written` is the op's graph before any rewrite."""
+def of_passes(found: Inspection) -> dict[str, Traffic]:
+    """By the name of the pass."""
+    written = found.written
     statistics = {output.name for output in found.forward_pass.graph.outputs[len(written.outputs) :]}
     passes = {"forward": (found.forward_pass, found.forward), "backward": (found.backward_pass, found.backward)}
     traffic = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 import re
 from collections.abc import Mapping
@@ -50,9 +51,11 @@ def accesses(source: str, asm: Mapping[str, Any]) -> list[Access]:
             width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
             widths[place] = min(max(1, width), widths.get(place, WIDEST))
     largest = max((size for _, size in tiles.values()), default=0)
+    kernel = ast.parse(source)
     return [
-        Access(place[0], tiles[place][0], _tensor(lines, place[0]), width, tiles[place][1] > _SMALL * largest)
+        Access(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)
         for place, width in sorted(widths.items())
+        for tensor in _tensors(kernel, lines, place[0])
     ]
 
 
@@ -69,8 +72,23 @@ def _tiles(ttir: str) -> dict[Place, tuple[str, int]]:
     return tiles
 
 
-def _tensor(lines: list[str], number: int) -> str:
-    """The name of the pointer that the call starts with, which may be on the next line."""
+def _tensors(kernel: ast.Module, lines: list[str], number: int) -> list[str]:
+    """Those behind the pointer that the access starts with, which may be on the next line."""
     text = " ".join(lines[number - 1 : number + 1])
     pointer = re.search(r"tl\.(?:load|store|atomic_add)\(\s*\(?(\w+)", text)
-    return re.sub(r"_ptrs?(?=$|_\d+$)", "", pointer[1]) if pointer else f"line {number}"
+    names = _passed_as(kernel, number, pointer[1]) if pointer else [f"line {number}"]
+    return list(dict.fromkeys(re.sub(r"_ptrs?(?=$|_\d+$)", "", name) for name in names))
+
+
+def _passed_as(kernel: ast.Module, line: int, name: str) -> list[str]:
+    """Pieces that differ only in their tensors share a function, so its parameter stands for what each call passes."""
+    function = [node for node in kernel.body if isinstance(node, ast.FunctionDef) and node.lineno <= line][-1]
+    parameters = [parameter.arg for parameter in function.args.args]
+    passed = [
+        ast.unparse(argument)
+        for call in ast.walk(kernel)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == function.name
+        for parameter, argument in zip(parameters, call.args, strict=False)
+        if parameter == name
+    ]
+    return passed if passed and all(map(str.isidentifier, passed)) else [name]

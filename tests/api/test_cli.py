@@ -92,6 +92,7 @@ def test_check_reports_every_error_and_goes_on_to_the_next_file():
         ("run mlp.tops H = 2", 2, "without spaces"),
         ("run mlp.tops swiglu x=3x5", 2, "multiple of 2"),
         ("run mlp.tops swiglu x=3x4 H=5", 2, "H is given as 5"),
+        ("run mlp.tops --no-grad ww", 2, "did you mean w?"),
         ("run mlp.tops --dtype f17", 2, "bf16"),
         ("run mlp.tops swiglu H=1000000000000", 2, "give smaller sizes"),
         ("show mlp.tops swiglu H=99999999999999999999", 2, "too large"),

@@ -51,6 +51,11 @@ def test_right_kernels_pass(spec, words):
     assert outcome.out.endswith("1 of 1 op within the limits of error.\n")
 
 
+def test_a_frozen_tensor_gets_no_gradient():
+    assert re.findall(r"d_\w+", run(SPEC, "norm", "--no-grad", "w").out) == ["d_x"]
+    assert "d_w" not in show("norm", "--stage", "backward", "--no-grad", "w")
+
+
 def test_a_logarithm_is_checked_on_inputs_for_which_it_is_defined():
     assert "NaN" not in run("op f(x: [N]) { return log(x) }", "N=32").out
 

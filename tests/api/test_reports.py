@@ -28,7 +28,7 @@ def example(text, **sizes):
 
 def gathered(text, **sizes):
     call = example(text, **sizes)
-    return report.gather("", call.call.instance.graph, chips.inspect(call, "sm_90"), compiled=False)
+    return report.gather("", chips.inspect(call, "sm_90"), compiled=False)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,15 @@ def test_the_rewrites_of_both_passes_are_named():
     assert "merge_nested: concat(a, concat(b, c)) = concat(a, b, c)" in topsc("explain", "-", "join", stdin=SPEC).out
     found = gathered("op f(x: [8]) { a, b = split(x); return a * 2, b * 3 }")
     assert any("concat" in rewrite.identity for rewrite in found.backward.rewrites)
+
+
+def test_pieces_that_share_a_function_name_all_their_tensors():
+    (launch,) = explained(spec="op f(a: [N, D], b: [M, D]) { return softmax(a), softmax(b) }")["forward"]["launches"]
+    assert {access["tensor"] for access in launch["accesses"] if access["large"]} == {"a", "b", "out0", "out1"}
+
+
+def test_a_frozen_weight_saves_the_launch_that_finishes_its_gradient():
+    assert len(explained("norm", "--no-grad", "w")["backward"]["launches"]) == 1
 
 
 def test_an_op_on_integers_has_no_backward_pass():

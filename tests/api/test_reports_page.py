@@ -1,14 +1,18 @@
 """The page of `topsc explain --html`, in a real browser, and the colours of a spec."""
 
+import html
 import json
 import re
 from pathlib import Path
 
 import pytest
+import torch
 from browser import CHROMIUM, browsing
 from command_line import SPEC, topsc
 from pygments.lexers import get_lexer_for_filename
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
+
+from topsc import loads
 
 ROOT = Path(__file__).parent.parent.parent
 MARKUP = '</code></script><img src="x" onerror="document.title = 1"> & <b>bold</b>'
@@ -110,6 +114,16 @@ def test_a_page_replaces_an_earlier_one_and_is_the_same_each_time(page, tmp_path
     first = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert topsc(*words, stdin=SPEC).status == 0
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == first == topsc(*words[:-1], "-", stdin=SPEC).out
+
+
+def test_a_notebook_shows_ops_as_their_source_and_an_inspection_as_the_page():
+    ops = loads(SPEC.replace("The gated", MARKUP))
+    shown = ops.swiglu._repr_html_()
+    assert "<img" not in shown and shown in ops._repr_html_()
+    assert SPEC.replace("The gated", MARKUP).startswith(html.unescape(re.sub(r"<.*?>", "", shown)))
+    frame = ops.swiglu.inspect(torch.empty(64, 1024, device="meta", requires_grad=True))._repr_html_()
+    (inner,) = re.fullmatch(r'<iframe [^>]*sandbox="allow-scripts"[^>]* srcdoc="([^"]*)"></iframe>', frame).groups()
+    assert "swiglu_backward" in html.unescape(inner) and "<img" not in html.unescape(inner)
 
 
 SAMPLE = 'import "a.tops"\nop f(op: bf16[..., N]) { require N > 1e-3; return sum(op, dtype=1) if true else op } # end\n'
