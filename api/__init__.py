@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from topsc.capture.fusing import explain, fuse
+    from topsc.decorating import op
     from topsc.grammar.errors import ShapeError, SpecError, TopsError
     from topsc.loading import load, loads
     from topsc.ops import Op
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
         unbind,
     )
     from topsc.runtime.backends import backend
+    from topsc.verifying import verify
 
 __all__ = [
     "Op",
@@ -48,6 +50,7 @@ __all__ = [
     "fuse",
     "load",
     "loads",
+    "op",
     "reduced_shape",
     "shape",
     "split",
@@ -55,16 +58,19 @@ __all__ = [
     "split_info",
     "stack",
     "unbind",
+    "verify",
 ]
 
 _NAMES = {
     "capture.fusing": "explain fuse",
+    "decorating": "op",
     "grammar.errors": "ShapeError SpecError TopsError",
     "loading": "load loads",
     "ops": "Op",
     "ready_made": "concat concat1d concat2d concat3d concat4d concat_offsets depth_concat depth_split reduced_shape "
     "shape split split_by_lengths split_info stack unbind",
     "runtime.backends": "backend",
+    "verifying": "verify",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
@@ -76,6 +82,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'topsc' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"topsc.{_MODULES[name]}"), name)
     return value
+
+
+def _unpickle(version: int, *contents: Any) -> Any:
+    """Every pickle of an op names this function, so it keeps its name and its place for good."""
+    return importlib.import_module("topsc.pickles").restored(version, *contents)
 
 
 def __dir__() -> list[str]:

@@ -34,7 +34,7 @@ class Module:
         self.imported: dict[str, Spec] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reload, (self.source, self.imports)
+        return from_source, (self.source, self.imports)
 
     def __deepcopy__(self, memo: Any) -> Module:
         return self
@@ -51,7 +51,8 @@ def load_file(path: str | os.PathLike[str]) -> Module:
     return _Loader().load_file(os.fspath(path))
 
 
-def _reload(source: Source, imports: Mapping[str, Module]) -> Module:
+def from_source(source: Source, imports: Mapping[str, Module]) -> Module:
+    """`imports` has the module for each path that the source imports, so no file is read."""
     return _check(parse(source), imports, [], lost_import=False)
 
 
