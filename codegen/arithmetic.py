@@ -108,6 +108,8 @@ def spelled(sheet: Sheet, value: Apply, args: list[Code]) -> Code:
             return _power(sheet, value, x, args[1])
         case "neg":  # Triton's own minus is `0 - x`, which loses the sign of zero
             return infix(number(-1, DType.f32), "*", x) if source.is_float else _prefixed("-", x)
+        case "not" if source is DType.u8:  # the interpreter's ~ fails on unsigned integers
+            return infix(x, "^", number(0xFF, source))
         case "not":
             return _prefixed("~", x)
         case "abs" | "floor" | "sign" if source is DType.bool or (op == "floor" and source.is_integer):
@@ -115,10 +117,9 @@ def spelled(sheet: Sheet, value: Apply, args: list[Code]) -> Code:
         case "sign":
             x, zero = sheet.define("signed", x), Code("0", weak=True)
             return infix(_to(infix(x, ">", zero), source), "-", _to(infix(x, "<", zero), source))
-        case "floordiv":
-            return sheet.helper("float_floor_divide" if source.is_float else "floor_divide", x, strong(args[1], source))
-        case "mod":
-            return sheet.helper("floor_mod", x, strong(args[1], source))
+        case "floordiv" | "mod":
+            name = "float_" * source.is_float + ("floor_mod" if op == "mod" else "floor_divide")
+            return sheet.helper(name, x, strong(args[1], source))
         case "uniform":
             return sheet.helper("uniform", x, strong(args[1], source))
         case "tanh" | "expm1":

@@ -7,16 +7,16 @@ _SOURCE = '''
 def tanh(x):
     """The series near 0, where the closed form cancels."""
     s = x * x
-    near = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    near = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
     return tl.where(s < 0.09, near, 1 - 2 / (tl.exp(2 * x) + 1))
 
 def tanh_f64(x):
     e = expm1_f64(-2 * tl.abs(x))
-    return tl.where(x < 0, e, -e) / (e + 2)
+    return tl.where(x == 0, x, tl.where(x < 0, e, -e) / (e + 2))
 
 def expm1(x):
     """The series near 0, where the closed form cancels."""
-    near = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
+    near = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))))))
     return tl.where(tl.abs(x) < 0.4, near, tl.exp(x) - 1)
 
 def expm1_f64(x):
@@ -30,8 +30,10 @@ def log1p(x):
     return tl.where(u == 1, x, tl.where(tl.abs(x) < 0.5, tl.log(u) * x / (u - 1), tl.log(u)))
 
 def power(x, y):
-    size = tl.exp(y * tl.log(tl.abs(x)))
-    size = tl.where((y == 0) | ((tl.abs(x) == 1) & ((x == 1) | (y == y))), 1, size)
+    """C's pow. In base 2, so that a whole power of 2 is exact."""
+    x, y = tl.broadcast(x, y)
+    size = tl.exp2(y * tl.log2(tl.abs(x)))
+    size = tl.where((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1, size)
     whole = tl.floor(y) == y
     odd = whole & (tl.floor(y * 0.5) != y * 0.5)
     negative = (x < 0) | (1 / x < 0)
@@ -52,18 +54,26 @@ def integer_power(x, y):
 
 def floor_mod(a, b):
     """The remainder that has the sign of b."""
+    a, b = tl.broadcast(a, b)
     r = a % b
     return tl.where((r != 0) & ((r < 0) != (b < 0)), r + b, r)
 
 def floor_divide(a, b):
+    a, b = tl.broadcast(a, b)
     r = a % b
     return tl.where((r != 0) & ((r < 0) != (b < 0)), a // b - 1, a // b)
 
+def float_floor_mod(a, b):
+    """A GPU takes a - trunc(a / b) * b for the remainder, which for f32 operands is exact only in f64."""
+    return floor_mod(a.to(tl.float64), b.to(tl.float64)).to(a.dtype)
+
 def float_floor_divide(a, b):
-    """Dividing what the remainder leaves keeps the quotient in step with it."""
-    quotient = tl.floor((a - a % b) / b + 0.5)
-    quotient = tl.where((a % b != 0) & ((a % b < 0) != (b < 0)), quotient - 1, quotient)
-    return tl.where(b == 0, a / b, quotient)
+    """Dividing what the remainder leaves keeps the quotient in step with it, and near a whole number."""
+    a, b = tl.broadcast(a, b)
+    r = (a.to(tl.float64) % b.to(tl.float64)).to(a.dtype)
+    near = (a - r) / b - tl.where((r != 0) & ((r < 0) != (b < 0)), 1, 0)
+    quotient = tl.floor(near) + tl.where(near - tl.floor(near) > 0.5, 1, 0)
+    return tl.where(b == 0, a / b, tl.where(near == 0, a / b * 0, quotient))
 
 def mix_bits(h):
     h = (h ^ (h >> 16)) * 0x7FEB352D

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 from topsc.dsl.algebra import add, apply, broadcast, div, full, literal, mul, neg, promote, reshape, sub, where
@@ -16,6 +18,9 @@ from topsc.dsl.graph import Broadcast, Concat, Map, Node, Pad, Permute, Reduce, 
 from topsc.dsl.sizes import ONE, Size, product
 
 Shares = Sequence[Node | None]
+
+_MOST_ZEROS = 3
+"""The derivatives of `prod` are exact up to one order above this, and at any order in a row with no more zeros."""
 
 
 def _over(a: Node, b: Node) -> Node:
@@ -93,8 +98,8 @@ def _ties(g: Node, y: Reduce) -> Node:
 def _prod(g: Node, y: Reduce) -> Node:
     """The product of the other elements, without dividing by a zero.
 
-    The other zeros stay in it as variables, so that its own gradient is right: their product is 1 if there are none,
-    their sum if there is one, and is flat to first order if there are more.
+    The other zeros stay in it as variables, so that its own derivatives are right. Newton's identities give their
+    product from the sums of their powers. That of more than `_MOST_ZEROS` is flat to that order, and taken as 0.
     """
     is_zero = apply("eq", y.x, 0)
 
@@ -103,8 +108,14 @@ def _prod(g: Node, y: Reduce) -> Node:
 
     nonzero = where(is_zero, 1, y.x)
     others = div(_spread(Reduce("prod", nonzero, y.axes), y), nonzero)
-    zeros = over_others(promote(is_zero, DType.i64))
-    factor = where(apply("eq", zeros, 0), 1, where(apply("eq", zeros, 1), over_others(where(is_zero, y.x, 0)), 0))
+    count, zeros = over_others(promote(is_zero, DType.i64)), where(is_zero, y.x, 0)
+    power_sums = [over_others(power) for power in accumulate([zeros] * _MOST_ZEROS, mul)]
+    products = [full(zeros.shape, 1, y.dtype)]
+    factor = promote(apply("eq", count, 0), y.dtype)
+    for k in range(1, _MOST_ZEROS + 1):
+        terms = [mul(mul(products[k - 1 - i], power_sums[i]), (-1) ** i / k) for i in range(k)]
+        products.append(reduce(add, terms))
+        factor = where(apply("eq", count, k), products[k], factor)
     return mul(_spread(g, y), mul(others, factor))
 
 

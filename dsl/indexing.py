@@ -126,9 +126,8 @@ def _slice(context: Context, x: Node, axis: int, item: slice) -> tuple[Size, Siz
         return Mistake(f"slice {text} is out of range for {_axis_text(context, x, axis)}", _RANGE_HINT)
 
     # The start may pass the stop by less than a step, so that x[1::2] of an empty axis is empty.
-    for low, high in ((ZERO, start), (stop, whole), (start, stop + step - 1), (ZERO, stop)):
-        if not (low is ZERO and high is stop and step == 1):
-            context.require(at_most(low, high), "the slice is in range", explain)
+    for low, high in [(ZERO, start), (stop, whole), (start, stop + step - 1)] + [(ZERO, stop)] * (step != 1):
+        context.require(at_most(low, high), "the slice is in range", explain)
     for bound in (start, stop):
         if bound.as_symbol:
             context.extent(bound, "the bound")

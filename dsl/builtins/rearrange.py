@@ -6,12 +6,13 @@ import re
 from functools import partial
 
 from topsc.dsl import equating, nodes
-from topsc.dsl.builtins.table import builtin
+from topsc.dsl.builtins.joins import stack
+from topsc.dsl.builtins.table import builtin, convert
 from topsc.dsl.context import Context
 from topsc.dsl.facts import at_most
 from topsc.dsl.graph import Node
 from topsc.dsl.sizes import Size, product
-from topsc.dsl.values import Mistake, Undecided, count
+from topsc.dsl.values import Mistake, Undecided, UnknownList, Value, count
 
 Side = list[list[str] | str]
 """Each axis as the names that make it up; an ellipsis outside parentheses stands alone."""
@@ -77,8 +78,11 @@ def _expanded(side: Side, middle: list[str]) -> list[list[str]]:
 
 
 @builtin
-def rearrange(context: Context, tensor: Node, pattern: str, **lengths: Size) -> Node:
+def rearrange(context: Context, tensor: Value, pattern: str, **lengths: Size) -> Node:
+    """As in einops, a list of tensors is stacked first."""
     left, right = _sides(pattern, lengths)
+    is_list = isinstance(tensor, list | tuple | UnknownList)
+    tensor = stack(context, tensor) if is_list else convert(context, "Node", tensor, "rearrange's tensor")
     spare = len(tensor.shape) - len(left) + ("..." in left)
     if spare < 0 or (spare and "..." not in left):
         if context.static and set(context.ellipsis) & set(tensor.shape):
