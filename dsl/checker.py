@@ -14,7 +14,7 @@ from topsc.dsl.definition import Definition
 from topsc.dsl.facts import Relation
 from topsc.dsl.graph import Input, Node, Origin
 from topsc.dsl.matching import Scope
-from topsc.dsl.promotion import DTYPE_NAMES
+from topsc.dsl.promotion import DTYPE_NAMES, torch_dtype
 from topsc.dsl.sizes import Size, atom
 from topsc.dsl.values import (
     UNKNOWN,
@@ -84,7 +84,7 @@ class Checker:
                     raise
                 mistakes.append(mistake)
                 if isinstance(statement, syntax.Assign):
-                    self.scope.update((target.name, UNKNOWN) for target in statement.targets.names)
+                    self.scope.update((name.name, UNKNOWN) for name in syntax.names_in(statement.target))
         return value
 
     def _check_results(self, definition: Definition, statement: syntax.Return, value: Value, scope: Scope) -> None:
@@ -99,10 +99,10 @@ class Checker:
     def _execute(self, statement: syntax.Statement) -> Value:
         if isinstance(statement, syntax.Require):
             return self._require(statement.value, statement)
-        targets = statement.targets if isinstance(statement, syntax.Assign) else None
-        value = self.evaluate(statement.value, len(targets.names) if targets and targets.unpack else None)
+        target = statement.target if isinstance(statement, syntax.Assign) else None
+        value = self.evaluate(statement.value, len(target.items) if isinstance(target, syntax.Targets) else None)
         self._claim([value])
-        for name, item in self._unpack(targets, value) if targets else ():
+        for name, item in self._unpack(target, value) if target else ():
             self.scope[name] = item
             if isinstance(item, Node) and not self.in_prelude:
                 if self.depth == 0 and not isinstance(item, Input):
@@ -115,20 +115,19 @@ class Checker:
         if not self.in_prelude:
             self.context.claim(tensors_in(values), self.statement)
 
-    def _unpack(self, targets: syntax.Targets, value: Value) -> list[tuple[str, Value]]:
-        names = [target.name for target in targets.names]
-        if not targets.unpack:
-            return [(names[0], value)]
+    def _unpack(self, target: syntax.Name | syntax.Targets, value: Value) -> list[tuple[str, Value]]:
+        if isinstance(target, syntax.Name):
+            return [(target.name, value)]
+        names, span = target.items, target.span
         if value is UNKNOWN or isinstance(value, UnknownList):
             value = [self.context.sample(value) for _ in names]
             self._claim(value)
-        span = targets.names[0].span
         if not isinstance(value, list | tuple):
             hint = "cut it with split(x, axis=...) or unbind(x, axis)" if is_tensor(value) else None
             raise Mistake(f"{kind_of(value)} cannot be unpacked into {count(len(names), 'name')}", hint, span=span)
         if len(value) != len(names):
             raise Mistake(f"{count(len(names), 'name')} on the left, but {count(len(value), 'value')}", span=span)
-        return list(zip(names, value, strict=True))
+        return [pair for name, item in zip(names, value, strict=True) for pair in self._unpack(name, item)]
 
     def _require(self, node: syntax.Expression, statement: syntax.Require) -> None:
         if isinstance(node, syntax.Parentheses):
@@ -144,7 +143,7 @@ class Checker:
             shown = [self.context.show(atom(name)) for name in symbols[:6]]
             shown += [self.context.show_number(side) for side in sides if not isinstance(side, int | float | Size)]
             numbers = ", ".join(text for text in shown if " = " in text)
-            message = statement.message or f"the requirement {' '.join(node.span.text.split())} does not hold"
+            message = statement.message or f"the requirement {_one_line(node)} does not hold"
             return Mistake(message + (f": {numbers}" if numbers else ""), span=node.span)
 
         try:
@@ -160,7 +159,8 @@ class Checker:
                 elif not operators.truth(self.context, test):
                     raise failure()
         except Undecided:
-            pass
+            if self.depth == 0:
+                self.context.deferred.append(f"{_one_line(node)} ({statement.message or 'required'})")
         return None
 
     # Expressions
@@ -175,6 +175,8 @@ class Checker:
         try:
             if isinstance(node, syntax.Call):
                 return self._call(node, names_on_left)
+            if isinstance(node, syntax.Parentheses):
+                return self.evaluate(node.inner, names_on_left)
             return _RULES[type(node)](self, node)
         except Undecided:
             return UNKNOWN
@@ -210,6 +212,8 @@ class Checker:
         return node.value
 
     def _attribute(self, node: syntax.Attribute, called: bool = False) -> Value:
+        if not called and (dtype := torch_dtype(node)):
+            return dtype
         raise Mistake(*hints.for_attribute(node, called, self._known_names()), span=node.span, spelling=True)
 
     def _items(self, node: syntax.List | syntax.Tuple) -> Value:
@@ -232,6 +236,8 @@ class Checker:
 
     def _apply(self, operator: syntax.Operator, a: Value, b: Value) -> Value:
         try:
+            if operator.text in ("in", "not in"):
+                return operators.contains(self.context, b, a) == (operator.text == "in")
             if not operator.text.startswith("is"):
                 return operators.binary(self.context, operator.text, a, b)
             if a is not None and b is not None and UNKNOWN not in (a, b):
@@ -328,7 +334,7 @@ class Checker:
         loop = node.loops[level]
         items = self.evaluate(loop.items)
         if items is UNKNOWN or isinstance(items, UnknownList):
-            self.scope.update(self._unpack(loop.targets, self.context.sample(items)))
+            self.scope.update(self._unpack(loop.target, self.context.sample(items)))
             made = self._turn(node, level)
             return UnknownList(made[0] if isinstance(made, list) and len(made) == 1 else UNKNOWN)
         if not isinstance(items, list | tuple):
@@ -337,7 +343,7 @@ class Checker:
         results: Value = []
         start = self.context.steps
         for done, item in enumerate(items, 1):
-            self.scope.update(self._unpack(loop.targets, item))
+            self.scope.update(self._unpack(loop.target, item))
             made = self._turn(node, level)
             if not isinstance(made, list):
                 return UnknownList(UNKNOWN)
@@ -376,7 +382,7 @@ class Checker:
             return self.visible[name]
         if name in BUILTINS and (self.in_prelude or name[0] != "_"):
             return BUILTINS[name]
-        hint = f"write cast(x, {name})" if name in DTYPE_NAMES else hints.for_name(name, self._known_names())
+        hint = hints.for_conversion(name) if name in DTYPE_NAMES else hints.for_name(name, self._known_names())
         raise Mistake(f"unknown op {name}", hint, spelling=True)
 
     def _call(self, node: syntax.Call, names_on_left: int | None) -> Value:
@@ -407,6 +413,10 @@ class Checker:
             raise
 
 
+def _one_line(node: syntax.Expression) -> str:
+    return " ".join(node.span.text.split())
+
+
 def _item_span(node: syntax.Expression, item: int | None) -> Span:
     if item is not None and isinstance(node, syntax.List | syntax.Tuple) and item < len(node.items):
         return node.items[item].span
@@ -417,7 +427,6 @@ _RULES: dict[type, Callable[[Checker, Any], Value]] = {
     syntax.Name: Checker._name,
     syntax.Literal: Checker._literal,
     syntax.Broken: lambda checker, node: UNKNOWN,
-    syntax.Parentheses: lambda checker, node: checker.evaluate(node.inner),
     syntax.Attribute: Checker._attribute,
     syntax.List: Checker._items,
     syntax.Tuple: Checker._items,

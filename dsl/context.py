@@ -49,12 +49,14 @@ class Context:
         self.facts = None if values is None else Facts(values)
         self.conditions: dict[Test, Condition] = {}
         self.real_guards: dict[RealRelation, None] = {}
+        self.deferred: list[str] = []  # the text of each `require` that only a call can work out
         self.statement: Span | None = None
         self.origins: dict[Node, Origin] = {}
         self.names: dict[Node, str] = {}
         self.mentioned: set[Symbol] = set()
         self.ellipsis: Shape = ()
         self.elastic: set[Symbol] = set()  # axes of `tensor` and `list` parameters, which broadcast when they are 1
+        self.forms_are_complete = True  # until the call's ranks, lengths or numbers go into sizes as literals
         self.seed = Input("seed", (), DType.i64)
         self.random_numbers: Size = ZERO
         self.steps = 0
@@ -154,6 +156,7 @@ class Context:
             return number
         if self.facts is None:
             raise Undecided
+        self.forms_are_complete = False
         return self.facts.fix(value)
 
     def extent(self, value: int | Size, what: str) -> Size:

@@ -24,7 +24,7 @@ def equate(
     left, right = context.resolve(a), context.resolve(b)
     if left == right or left - right in context.zero or same(left, right):
         return
-    if strictness != "required" and _rigidly_differ(a, b, strictness):
+    if strictness != "required" and context.forms_are_complete and _rigidly_differ(a, b, strictness):
         mistake = explain()
         if mistake.hint is None and a.constant is None and b.constant is None:
             mistake.hint = RIGID_HINT

@@ -13,7 +13,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 from weakref import WeakValueDictionary
 
 from topsc.dsl.dtypes import DType
@@ -21,20 +21,23 @@ from topsc.dsl.reals import Number
 from topsc.dsl.sizes import ONE, Shape, Size, running_sums
 from topsc.grammar.source import Span
 
-ARITHMETIC = frozenset("add sub mul floordiv mod pow neg abs sign floor maximum minimum".split())
+ARITHMETIC = frozenset(
+    ["add", "sub", "mul", "floordiv", "mod", "pow", "neg", "abs", "sign", "floor", "maximum", "minimum"]
+)
 """Operands and result share one dtype, float or integer. `floordiv` and `mod` round as Python's do."""
-FLOAT_ONLY = frozenset("div exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid".split())
-COMPARISONS = frozenset("eq ne lt le gt ge".split())
+FLOAT_ONLY = frozenset(["div", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"])
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 """Operands share one dtype; the result is bool."""
-BITWISE = frozenset("and or xor not".split())
+BITWISE = frozenset(["and", "or", "xor", "not"])
 """On bools or integers."""
-OTHER_MAPS = frozenset("where cast promote detach uniform".split())
+OTHER_MAPS = frozenset(["where", "cast", "promote", "detach", "uniform"])
 """`where(bool, a, b)`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the carried value,
 as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in [0, 1)."""
 
-REDUCTIONS = frozenset("sum prod max min var sumexp".split())
+REDUCTIONS = frozenset(["sum", "prod", "max", "min", "var", "sumexp"])
 """`max` and `min` keep NaN, and are `any` and `all` on bools, where nothing gives false and true. `var` divides by the
-count. `sumexp` is `sum(exp(x - peak))`, where `peak` is the maximum if that is finite, else 0; `peak` has no gradient."""
+count. `sumexp` is `sum(exp(x - peak))`, where `peak` is the maximum if that is finite, else 0, and has no gradient.
+"""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -61,6 +64,8 @@ class Interned(type):
 
 class Node(metaclass=Interned):
     """A tensor value. Equality is identity."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
 
     def __post_init__(self) -> None:
         self.shape: Shape

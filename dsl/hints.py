@@ -36,6 +36,19 @@ _OTHER_NAMES = {
     "contiguous clone": "leave it out: every result is a new dense tensor",
     "stop_gradient": "write detach(x)",
     "isnan": "write x != x",
+    "isinf isfinite": "compare abs(x) with inf",
+    "ceil": "write -floor(-x), or (a + b - 1) // b for sizes",
+    "round": "write floor(x + 0.5), which rounds a tie up",
+    "reciprocal": "write 1 / x",
+    "exp2": "write 2 ** x",
+    "log2 log10": "write log(x) / log(base)",
+    "leaky_relu": "write where(x > 0, x, slope * x)",
+    "logsigmoid log_sigmoid": "write -softplus(-x)",
+    "norm": "write sqrt(sum(x * x, axis))",
+    "tril triu": "compare positions: where(arange(N)[:, None] >= arange(M), x, 0)",
+    "one_hot": "write index[..., None] == arange(n)",
+    "reversed": "write xs[::-1]",
+    "pi": "write 3.141592653589793",
     "null none nil": "write None",
     "fp16": "write f16",
     "fp32": "write f32",
@@ -64,6 +77,12 @@ def closest(name: str, known: Iterable[str]) -> str | None:
 
 def for_name(name: str, known: Iterable[str]) -> str | None:
     return _HINTS.get(name) or closest(name, known)
+
+
+def for_conversion(dtype: str) -> str:
+    """For a dtype that is called, as Python's own `float` and `int` are."""
+    for_numbers = {"float": "; for a number, inf, -inf or n * 1.0", "int": "; for sizes, divide with //"}
+    return f"write cast(x, {dtype}){for_numbers.get(dtype, '')}"
 
 
 def for_keyword(name: str, known: list[str]) -> str:

@@ -78,6 +78,7 @@ class Instance:
 def instantiate(context: Context, definition: Definition, binding: Binding, title: str) -> Instance:
     assert context.facts
     scope, sources = _scope(context, definition, binding)
+    context.forms_are_complete = not any(p.kind in ("list", "ints") for p in definition.signature.parameters)
     taken = {*binding.values, *(node.name for node in sources)}
     context.seed = Input(_fresh("seed", taken), (), DType.i64)
     value = Checker(context, definition.visible, scope).run(definition)

@@ -185,7 +185,7 @@ def _misplaced_returns(op: syntax.Op) -> list[Diagnostic]:
     last = op.body[-1] if op.body else None
     if returns or (isinstance(last, syntax.Require) and isinstance(last.value, syntax.Broken)):
         return []
-    result = ", ".join(name.name for name in last.targets.names) if isinstance(last, syntax.Assign) else "..."
+    result = last.target.span.text if isinstance(last, syntax.Assign) else "..."
     return [Diagnostic(f"{op.name.name} has no return", op.name.span, f"end it with `return {result}`")]
 
 

@@ -80,6 +80,16 @@ def _equal(context: Context, a: Value, b: Value) -> bool:
     return type(a) is type(b) and a == b
 
 
+def contains(context: Context, items: Value, wanted: Value) -> bool:
+    """`wanted in items`, for compile-time values."""
+    if items is UNKNOWN or isinstance(items, UnknownList):
+        raise Undecided
+    if not isinstance(items, list | tuple):
+        raise Mistake(f"`in` needs a list, but this is {kind_of(items)}")
+    context.steps += len(items)
+    return any(truth(context, binary(context, "==", wanted, item)) for item in items)
+
+
 def truth(context: Context, value: Value) -> bool:
     """What `if`, `and`, `or` and `not` make of a value."""
     if value is UNKNOWN or isinstance(value, UnknownList):
@@ -169,8 +179,12 @@ def common_shape(context: Context, operands: Sequence[Node | Number], labels: Se
 def _mismatch(context: Context, operands: list[tuple[Node, str]], a: Size, b: Size, axis: int) -> Mistake:
     label = ", but ".join(f"{context.name(x, name)} is {context.shape(x.shape)}" for x, name in operands)
     hint = None
-    if len(operands) == 2 and len({len(x.shape) for x, _ in operands}) == 2:
+    shortest, *_, longest = sorted((x.shape for x, _ in operands), key=len)
+    form = context.facts.peek if context.facts else context.resolve
+    if len(shortest) < len(longest) and form(shortest[axis] if -axis <= len(shortest) else a) in map(form, longest):
         hint = "axes are matched from the end; add axes of size 1 with None, as in w[:, None]"
+    elif context.static and {a, b} & set(context.ellipsis):
+        hint = "an axis of ... matches no named size; name it too, as in [..., S, D]"
     message = f"shapes do not broadcast on axis {axis}: {context.show(a)} against {context.show(b)}"
     return Mistake(message, hint, label=label)
 

@@ -9,6 +9,7 @@ from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Node
 from topsc.dsl.reals import Number
 from topsc.dsl.sizes import Size
+from topsc.grammar import syntax
 
 DTYPE_NAMES: dict[str, DType] = {
     **{dtype.name: dtype for dtype in DType},
@@ -20,6 +21,15 @@ DTYPE_NAMES: dict[str, DType] = {
     "int": DType.i32,
     "long": DType.i64,
 }
+
+
+def torch_dtype(node: syntax.Expression) -> DType | None:
+    """The dtype that an expression such as `torch.float16` names."""
+    match node:
+        case syntax.Attribute(value=syntax.Name(name="torch"), name=name):
+            return DTYPE_NAMES.get(name)
+    return None
+
 
 _HIGHEST_FLOAT = {
     DType.f8e4m3: 448.0,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from topsc.dsl import hints, scalars
 from topsc.dsl.context import Context
 from topsc.dsl.dtypes import DType
-from topsc.dsl.promotion import DTYPE_NAMES
+from topsc.dsl.promotion import DTYPE_NAMES, torch_dtype
 from topsc.dsl.sizes import ONE, ZERO, Size, Symbol, size, symbol
 from topsc.dsl.values import Mistake, Undecided, Value, is_integer, kind_of, too_large
 from topsc.grammar import limits, syntax
@@ -261,6 +261,8 @@ def _type(node: syntax.Expression) -> tuple[Kind, Pattern | None, DType | str | 
                 hint = hints.for_name(name, DTYPE_NAMES) or f"the dtypes are {' '.join(map(str, DType))}"
                 raise Mistake(f"unknown dtype {name}", hint, span=node.span)
             return "tensor", _pattern(node.items), DTYPE_NAMES.get(name, name)
+        case syntax.Index() if dtype := torch_dtype(node.value):
+            return "tensor", _pattern(node.items), dtype
         case syntax.Attribute() | syntax.Index(value=syntax.Attribute()):
             raise Mistake("a type has no prefix", "write tensor, [N, D] or bf16[N, D]", span=node.span)
         case syntax.Name(name=name):

@@ -235,7 +235,7 @@ class Size:
         return result
 
     def evaluate(self, values: Values, memo: dict[Atom, int] | None = None) -> int:
-        """The value at one call, taking `n // 0` as 0 and `n % 0` as `n`. Calls with equal values may share a `memo`."""
+        """The value at one call, taking `n // 0` as 0 and `n % 0` as `n`. Equal calls may share a `memo`."""
         if self.constant is not None:
             return self.constant
         known = {} if memo is None else memo
@@ -427,7 +427,13 @@ def _mod(a: int, b: int) -> int:
     return a % b if b else a
 
 
-_APPLY: dict[str, Callable[..., int]] = {"floordiv": _floordiv, "mod": _mod, "min": min, "max": max, "group": lambda a: a}
+_APPLY: dict[str, Callable[..., int]] = {
+    "floordiv": _floordiv,
+    "mod": _mod,
+    "min": min,
+    "max": max,
+    "group": lambda a: a,
+}
 _BUILD: dict[str, Callable[..., Size]] = {
     "floordiv": Size.__floordiv__,
     "mod": Size.__mod__,

@@ -85,7 +85,8 @@ def check_at_rank(definition: Definition, rank: int) -> Report:
         for test, condition in context.conditions.items()
         if not (isinstance(test, Relation) and (test.left.symbols() | test.right.symbols()) & hidden)
     )
-    return Report(rank, mistakes, "" if mistakes else _type_text(context, value), conditions, context.wanted_dtypes)
+    result = "" if mistakes else _type_text(context, value)
+    return Report(rank, mistakes, result, (*conditions, *context.deferred), context.wanted_dtypes)
 
 
 def _scope(context: Context, definition: Definition, rank: int) -> Scope:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any, NamedTuple
 
-from lark import Token, Transformer
+from lark import Transformer
 
 from topsc.grammar import limits, syntax
 from topsc.grammar.errors import Diagnostic, SpecError
@@ -22,15 +22,12 @@ class Word(NamedTuple):
 
 
 Parts = list[Any]
+_BASES = {"0x": 16, "0b": 2}
 
 
 def _span(first: Any, last: Any) -> Span:
     start, end = (getattr(part, "span", None) or part.value.span for part in (first, last))
     return Span(start.source, start.start, end.end)
-
-
-def _kind(part: Any) -> str | None:
-    return part.value.kind if isinstance(part, Token) else None
 
 
 def _nodes(parts: Parts) -> tuple[Any, ...]:
@@ -39,10 +36,6 @@ def _nodes(parts: Parts) -> tuple[Any, ...]:
 
 def _name(token: Any) -> syntax.Name:
     return syntax.Name(token.value.span, token.value.text)
-
-
-def _targets(tokens: Parts) -> syntax.Targets:
-    return syntax.Targets(tuple(_name(token) for token in tokens[::2]), len(tokens) > 1)
 
 
 def _run(kind: type[syntax.Run]) -> Any:
@@ -54,11 +47,12 @@ def _run(kind: type[syntax.Run]) -> Any:
 
 
 def _number(word: Word) -> int | float:
-    if not word.text.replace("_", "").isdigit():
+    base = _BASES.get(word.text[:2].lower(), 10)
+    if base == 10 and not word.text.replace("_", "").isdigit():
         return float(word.text)
-    if len(word.text) > 30 or int(word.text) > limits.INTEGER:
+    if len(word.text) > 200 or int(word.text, base) > limits.INTEGER:
         raise SpecError(Diagnostic("this integer does not fit in 64 bits", word.span, "write it as a float"))
-    return int(word.text)
+    return int(word.text, base)
 
 
 class Builder(Transformer):
@@ -88,7 +82,16 @@ class Builder(Transformer):
         return syntax.Parameter(_span(parts[0], parts[-1]), parts[0].value.text, parts[2], default)
 
     def assign(self, parts: Parts) -> syntax.Assign:
-        return syntax.Assign(_span(parts[0], parts[-1]), parts[-1], _targets(parts[:-2]))
+        return syntax.Assign(_span(parts[0], parts[-1]), parts[-1], parts[0])
+
+    def targets(self, parts: Parts) -> syntax.Name | syntax.Targets:
+        return parts[0] if len(parts) == 1 else syntax.Targets(_span(parts[0], parts[-1]), _nodes(parts))
+
+    def grouped_targets(self, parts: Parts) -> syntax.Name | syntax.Targets:
+        return parts[1]
+
+    def listed_targets(self, parts: Parts) -> syntax.Targets:
+        return syntax.Targets(_span(parts[0], parts[-1]), _nodes(parts))
 
     def require(self, parts: Parts) -> syntax.Require:
         message = parts[3].value.text[1:-1] if len(parts) > 2 else None
@@ -151,6 +154,4 @@ class Builder(Transformer):
         return syntax.Comprehension(_span(parts[0], parts[-1]), parts[1], tuple(parts[2:-1]))
 
     def loop(self, parts: Parts) -> syntax.Loop:
-        at = [_kind(part) for part in parts].index("in")
-        test = parts[-1] if len(parts) > at + 2 else None
-        return syntax.Loop(_span(parts[0], parts[-1]), _targets(parts[1:at]), parts[at + 1], test)
+        return syntax.Loop(_span(parts[0], parts[-1]), parts[1], parts[3], parts[5] if len(parts) > 4 else None)

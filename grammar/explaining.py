@@ -72,6 +72,8 @@ def _expression_hint(kinds: list[str], token: Token) -> str | None:
         return "comments start with #"
     if token.kind in ("&", "|") and previous == token.kind:
         return "write `and` and `or` for flags, & and | for tensors"
+    if token.kind in ("<", ">") and previous == token.kind:
+        return "there are no shifts; write x * 2**n or x // 2**n"
     if token.kind == "*" and previous in ("(", "[", ","):
         return "there is no * unpacking; join lists with +"
     if token.kind == "=":

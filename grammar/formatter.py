@@ -114,7 +114,7 @@ class _Reader:
         left, right = self._hugs(token, after)
         if self.before and self.before.kind == ",":
             left = token.kind in _CLOSERS
-        text = token.text if token.kind == "is not" else self.source.text[token.start : token.end]
+        text = token.text if " " in token.kind else self.source.text[token.start : token.end]
         word = _Word(token.kind, text, not (left or self.hugs_next), breaks, self.depth)
         self.depth += token.kind in _OPENERS
         self.before, self.hugs_next = token, right

@@ -11,12 +11,14 @@ from topsc.grammar.errors import Diagnostic, SpecError
 from topsc.grammar.source import Source, Span
 
 KEYWORDS = frozenset({"return", "if", "else", "for", "in", "and", "or", "not", "is"})
+TWO_WORD_OPERATORS = frozenset({"is not", "not in"})
 CONSTANTS = {"true": True, "false": False, "True": True, "False": False, "None": None}
 
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _TOKEN = re.compile(
     rf"""[^\S\n]*+(?:
-      (?P<NUMBER>(?:{_DIGITS}(?:\.(?!\.\.)(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?)
+      (?P<NUMBER>0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+
+        |(?:{_DIGITS}(?:\.(?!\.\.)(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?)
     | (?P<NAME>[^\W\d][\w\u0300-\u036f]*)
     | (?P<mark>\.\.\.|->|\*\*|//|[<>=!]=|[-+*/%&|^~<>=()\[\]{{}},:.;\n])
     | (?P<STRING>"[^"\n]*"|'[^'\n]*')
@@ -81,8 +83,8 @@ def _scan(source: Source, problems: list[Diagnostic]) -> tuple[list[Token], list
                 kind = "BROKEN"
         if kind == "NAME" and (text in KEYWORDS or text in CONSTANTS):
             kind = text
-            if text == "not" and tokens and tokens[-1].kind == "is":
-                kind, text, start = "is not", "is not", tokens.pop().start
+            if tokens and (pair := f"{tokens[-1].kind} {text}") in TWO_WORD_OPERATORS:
+                kind, text, start = pair, pair, tokens.pop().start
         elif kind == "BROKEN" and start > reported_until:
             problems.append(_bad_character(Span(source, start, start + 1)))
             if len(problems) >= limits.ERRORS:

@@ -132,15 +132,19 @@ class Attribute(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """The names that get a value. With a comma among them they `unpack` it."""
+    """Names that take the items of a value apart, as `a, (b, c)` does."""
 
-    names: tuple[Name, ...]
-    unpack: bool
+    span: Span
+    items: tuple[Name | Targets, ...]
+
+
+def names_in(target: Name | Targets) -> list[Name]:
+    return [target] if isinstance(target, Name) else [name for item in target.items for name in names_in(item)]
 
 
 @dataclass(frozen=True, eq=False)
 class Loop(Expression):
-    targets: Targets
+    target: Name | Targets
     items: Expression
     test: Expression | None
 
@@ -159,7 +163,7 @@ class Statement:
 
 @dataclass(frozen=True, eq=False)
 class Assign(Statement):
-    targets: Targets
+    target: Name | Targets
 
 
 @dataclass(frozen=True, eq=False)

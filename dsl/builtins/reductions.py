@@ -125,6 +125,9 @@ def _reduction(name: str, rule: Rule) -> Callable[..., Value]:
     def apply(context: Context, x: Value, axis: Value = None, keepdims: bool = False) -> Value:
         if name in _ON_LISTS and isinstance(x, list | tuple | UnknownList) and axis is None:
             return _of_list(context, name, x)
+        if name in ("any", "all") and isinstance(x, list | tuple | UnknownList) and axis is None:
+            truths = (operators.truth(context, item) for item in convert(context, "list[Value]", x, f"{name}'s x"))
+            return any(truths) if name == "any" else all(truths)
         if name in ("max", "min") and is_number(x) and is_number(axis):
             return _of_list(context, name, [x, axis])
         argument = "x"
