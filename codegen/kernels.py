@@ -15,7 +15,7 @@ from topsc.codegen.arguments import Argument
 from topsc.codegen.arithmetic import type_name
 from topsc.codegen.library import helper_sources
 from topsc.codegen.plan import Constexpr, Float, Integer, Parameter, Pointer, PointerTable, SizeTable
-from topsc.codegen.sheet import Line, Names, identifier, printable
+from topsc.codegen.sheet import Line, Names, printable
 from topsc.codegen.stages import Function
 from topsc.dsl.sizes import ZERO, Size, running_sums
 from topsc.grammar.source import Span
@@ -215,7 +215,7 @@ def assemble(name: str, title: str, functions: list[Function], docs: list[str], 
     order = [Pointer, SizeTable, PointerTable, Integer, Float, Constexpr]
     parameters = tuple(sorted(assembler.made.values(), key=lambda parameter: order.index(type(parameter))))
     declared = [_declaration(p.name, isinstance(p, Constexpr), isinstance(p, Float) and p.wide) for p in parameters]
-    blocks.append(_definition(identifier(name), declared, title, body))
+    blocks.append(_definition(name, declared, title, body))
     lines = [Line("import triton"), Line("import triton.language as tl")]
     for block in blocks:
         lines += [Line(""), Line(""), *block]
