@@ -14,14 +14,20 @@ from torch import Tensor, fx
 from topsc.capture import explanation
 from topsc.capture.cutting import Cut, cut
 from topsc.capture.extents import expression
-from topsc.capture.recording import Work, tensors_in
-from topsc.capture.survey import Covered, Kept, Role, example, name_of, survey
+from topsc.capture.nodes import example, examples, line_of, name_of
+from topsc.capture.roles import Covered, Kept, Role, Work
+from topsc.capture.survey import survey
 from topsc.capture.symbols import Numbers
 from topsc.capture.terms import Inexpressible, Leaf, Term
 from topsc.capture.writing import Written, write
 from topsc.grammar.errors import SpecError
 from topsc.loading import loads
 from topsc.ops import Op
+from topsc.runtime.autograd import Fused
+
+# A fused function may call `backward()`, and Dynamo would then trace the runtime. This costs nothing per call.
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -37,15 +43,16 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Call
         refused |= builder.refused
     run = fx.GraphModule(module, builder.graph, "Fused").forward
     kept = [
-        (name_of(node), role, _line(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
+        (name_of(node), role, line_of(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
     ]
     ending = getattr(module, "compile_subgraph_reason", None)
     graph_break = ending.reason if ending is not None and ending.graph_break else None
 
     def fused(*args: Any) -> Any:
-        if (observer := explanation.observer.get()) is not None:
-            observer.enter_graph(numbers.sources, args, kept, graph_break)
-        return run(*args)
+        if (observer := explanation.observer.get()) is None:
+            return run(*args)
+        with observer.graph(numbers.sources, args, kept, graph_break):
+            return run(*args)
 
     return fused
 
@@ -68,15 +75,6 @@ def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], li
 
     region.__name__ = region.__qualname__ = op.__name__
     return region
-
-
-def _line(node: fx.Node) -> str:
-    """Where the user's code made the call, as `file:line`."""
-    frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.lstrip().startswith('File "')]
-    if not frames:
-        return ""
-    path, _, rest = frames[-1].removeprefix('File "').partition('", line ')
-    return f"{path}:{rest.partition(',')[0]}"
 
 
 class _Builder:
@@ -120,16 +118,16 @@ class _Builder:
         written = self._written(region, work)
         op = _load(written.name, written.text)
         has_tensor = any(isinstance(argument, Leaf) for argument in written.arguments)
-        device = None if has_tensor else tensors_in(example(region.members[0]))[0].device
+        device = None if has_tensor else examples(region.members)[0].device
         call = self.graph.call_function(
-            _caller(op, written.text, device, work, _line(region.members[-1])),
+            _caller(op, written.text, device, work, line_of(region.members[-1])),
             tuple(self._argument(argument, region) for argument in written.arguments),
         )
         count = sum(len(self._covered(node).terms) for node in region.results)
         items = iter([call] if count == 1 else [self._item(call, index) for index in range(count)])
         for node in region.results:
             value = example(node)
-            self.made[node] = next(items) if isinstance(value, Tensor) else type(value)(next(items) for _ in value)
+            self.made[node] = next(items) if isinstance(value, Tensor) else [next(items) for _ in value]
 
     def _item(self, source: Any, index: int) -> Any:
         if isinstance(source, tuple | list):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from topsc.capture.recording import tensors_in
-from topsc.capture.survey import Covered, Kept, Role, View, example
+from topsc.capture.nodes import examples, watches_gradients
+from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
 
 _MOST_WAITING = 256  # nodes; it bounds the size of a kernel where a long loop has been unrolled
 
@@ -35,7 +35,9 @@ def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
     for node, role in roles.items():
         stretch.append(node)
         waiting = waiting + 1 if isinstance(role, Covered) else 0 if _is_heavy(role) else waiting
-        if node.op == "output" or (isinstance(role, Kept) and role.is_barrier) or waiting >= _MOST_WAITING:
+        # A hook on a tensor would miss the gradient from readers inside the region that makes it.
+        is_watched = any(map(watches_gradients, node.users))
+        if node.op == "output" or is_barrier(role) or is_watched or waiting >= _MOST_WAITING:
             steps += _Stretch(stretch, roles).steps
             stretch, waiting = [], 0
     return steps
@@ -123,7 +125,7 @@ class _Stretch:
         by_device: dict[object, list[fx.Node]] = {}
         for node in nodes:
             if node not in views:
-                by_device.setdefault(tensors_in(example(node))[0].device, []).append(node)
+                by_device.setdefault(examples([node])[0].device, []).append(node)
                 del self.waiting[node]
         for members in by_device.values():
             inside = set(members)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from topsc.capture import reasons, symbols
-from topsc.capture.recording import Work
-from topsc.capture.survey import Kept
+from topsc.capture.nodes import tensors_in
+from topsc.capture.recording import moves_data
+from topsc.capture.roles import Kept, Work
 from topsc.inspection import Launch
 from topsc.ops import Op
+from topsc.runtime.private import is_traced
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Explanation:
     @property
     def eager_launches(self) -> int:
         """Each ATen op that moves data counts as one."""
-        return sum(len(part.ops) for part in (*self.regions, *self._glue))
+        return sum(len(region.ops) for region in self.regions) + sum(len(call.ops) for call in self._glue)
 
     @property
     def launches(self) -> int:
@@ -81,7 +86,7 @@ class Explanation:
 
     @property
     def bytes(self) -> int:
-        return sum(part.bytes for part in (*self.regions, *self._glue))
+        return sum(region.bytes for region in self.regions) + sum(call.bytes for call in self._glue)
 
     @property
     def share(self) -> float:
@@ -115,20 +120,40 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number} {noun}{plural * (number != 1)}"
 
 
-class Observer:
+class Observer(TorchDispatchMode):
+    """Graphs and regions report to it. As a mode, it sees the ops that run between the graphs."""
+
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
+        super().__init__()
         self.explanation = Explanation()
-        self.graphs = 0
         self._values: dict[Any, int] = {}
 
-    def enter_graph(
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @torch.compiler.disable
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        tensors = [x for x in tensors_in((args, kwargs, result)) if x.layout == torch.strided and not x.is_nested]
+        if isinstance(op, OpOverload) and moves_data(op) and not any(map(is_traced, tensors)):
+            work = Work.of(op.overloadpacket.__name__, tensors)
+            reason = nature if (nature := reasons.by_nature(op)) in reasons.HEAVY else reasons.UNSEEN
+            self.explanation.left.append(Left(work.op, str(reason), (work.op,), self._bytes([work])))
+        return result
+
+    @contextlib.contextmanager
+    def graph(
         self, sources: dict[Any, Any], args: Sequence[Any], kept: list[tuple[str, Kept, str]], graph_break: str | None
-    ) -> None:
-        self.graphs += 1
+    ) -> Iterator[None]:
         self._values = symbols.values_at(sources, args)
         for name, role, line in kept:
             ops = tuple(item.op for item in role.work)
             self.explanation.left.append(Left(name, role.reason or "", ops, self._bytes(role.work), line))
+        with _disable_current_modes():
+            yield
         if graph_break is not None:
             self.explanation.left.append(Left("graph break", graph_break.strip().partition("\n")[0]))
 

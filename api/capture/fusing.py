@@ -13,7 +13,7 @@ from torch import nn
 
 from topsc.capture import explanation
 from topsc.capture.backend import compile_graph
-from topsc.capture.explanation import Explanation, Left, Observer
+from topsc.capture.explanation import Explanation, Observer
 
 Target = TypeVar("Target")
 
@@ -55,11 +55,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     observer = Observer()
     token = explanation.observer.set(observer)
     try:
-        (function if is_fused else _compiled(function))(*args, **kwargs)
+        with observer:
+            (function if is_fused else _compiled(function))(*args, **kwargs)
     finally:
         explanation.observer.reset(token)
-    if not observer.graphs:
-        observer.explanation.left.append(Left("everything", "Dynamo captured no graph"))
     return observer.explanation
 
 
@@ -70,10 +69,21 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo keeps graphs by code object, and one decorator's wrapper may be the `forward` of many models.
     name = getattr(function, "__qualname__", type(function).__name__)
     own = types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, closure=call.__closure__)
-    options: dict[str, Any] = {}
-    if "recompile_limit" in inspect.signature(torch.compile).parameters:
-        options["recompile_limit"] = max(_GRAPHS, torch._dynamo.config.recompile_limit)
-    return torch.compile(own, backend=compile_graph, **options)
+    compiled = torch.compile(own, backend=compile_graph)
+    # By default, Dynamo would never run a hook that is added to a submodule after the first call.
+    config: Any = torch._dynamo.config
+    configure = config._make_closure_patcher(
+        recompile_limit=max(_GRAPHS, config.recompile_limit), skip_nnmodule_hook_guards=False
+    )
+
+    def configured(*args: Any, **kwargs: Any) -> Any:
+        restore = configure()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            restore()
+
+    return configured
 
 
 def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +100,7 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _fused_method(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Shared by all modules of a class, so that equal layers share their graphs."""
-    return getattr(forward, "_topsc_unfused", None) and forward or _fused(forward)
+    return forward if hasattr(forward, "_topsc_unfused") else _fused(forward)
 
 
 class FusedForward:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from topsc.capture import terms
 from topsc.capture.extents import Extent, constant, is_equal
-from topsc.capture.rules import axis_of, rule
+from topsc.capture.rules import Rule, axis_of, rule
 from topsc.capture.terms import Inexpressible, Term, cast, cut, formula, replaced, reshape
 
 
@@ -26,7 +27,7 @@ def to(out: Tensor, x: Term, **_: Any) -> Term:
 
 @rule("detach")
 def detach(out: Tensor, x: Term) -> Term:
-    return formula("detach({0})", "detached", x.dtype, x)
+    return formula("detach({0})", "detached", x.dtype, x) if x.dtype.is_floating_point else x
 
 
 @rule("view.default _unsafe_view _reshape_alias unsqueeze squeeze")
@@ -96,7 +97,7 @@ def stack(out: Tensor, xs: Sequence[Term], dim: int = 0) -> Term:
 
 
 @rule("flip")
-def flip(out: Tensor, x: Term, dims: Sequence[int]) -> Term:
+def flip(out: Tensor | None, x: Term, dims: Sequence[int]) -> Term:
     return formula(f"flip({{0}}, {list(dims)})", "flipped", x.dtype, x) if x.shape and dims else x
 
 
@@ -125,6 +126,29 @@ def pad(out: Tensor, x: Term, widths: Sequence[Extent], value: Any = 0) -> Term:
     return x
 
 
+def _edge_padding(mirrors: bool) -> Rule:
+    def border(x: Term, axis: int, width: Extent, is_front: bool) -> Term:
+        extent = x.shape[axis]
+        if mirrors:
+            return flip(None, cut(x, axis, 1 if is_front else extent - 1 - width, width), [axis])
+        return terms.expand(cut(x, axis, 0 if is_front else extent - 1, 1), replaced(x.shape, axis, width))
+
+    def apply(out: Tensor, x: Term, widths: Sequence[Extent]) -> Term:
+        if not all(width >= 0 for width in widths):
+            raise Inexpressible("its padding is negative")
+        for axis, before, after in zip(reversed(range(out.ndim)), widths[::2], widths[1::2], strict=False):
+            front = [border(x, axis, before, True)] if before > 0 else []
+            back = [border(x, axis, after, False)] if after > 0 else []
+            x = terms.Concat(replaced(x.shape, axis, out.shape[axis]), x.dtype, (*front, x, *back), axis)
+        return x
+
+    return apply
+
+
+rule("reflection_pad1d reflection_pad2d reflection_pad3d")(_edge_padding(mirrors=True))
+rule("replication_pad1d replication_pad2d replication_pad3d")(_edge_padding(mirrors=False))
+
+
 def _never_negative(index: Term) -> Term:
     """The language counts a negative index from the end. Where PyTorch refuses it, it is sent out of range."""
     return formula("where({0} < 0, highest(i32), {0})", "index", index.dtype, index)
@@ -149,10 +173,26 @@ def index_select(out: Tensor, x: Term, dim: int, index: Term) -> Term:
 
 @rule("index.Tensor")
 def index(out: Tensor, x: Term, indices: Sequence[Term | None]) -> Term:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) != 1:
-        raise Inexpressible("it has several index tensors")
-    return _take(x, given[0][1], given[0][0])
+    """Several index tensors become one, into their axes merged. Each is checked against its own axis."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    first, last = min(given), max(given)
+    if len(given) == 1:
+        return _take(x, given[first], first)
+    if len(given) != last - first + 1:
+        raise Inexpressible("its index tensors are not for neighbouring axes")
+    extents = x.shape[first : last + 1]
+    places = [
+        formula("where({0} < 0, {0} + {1}, {0})", "place", torch.int64, cast(index, torch.int64), extent)
+        for index, extent in zip(given.values(), extents, strict=True)
+    ]
+    merged = places[0]
+    for place, extent in zip(places[1:], extents[1:], strict=True):
+        merged = formula("{0} * {1} + {2}", "place", torch.int64, merged, extent, place)
+    for place, extent in zip(places, extents, strict=True):
+        merged = formula(
+            "where(({0} < 0) | ({0} >= {1}), highest(i64), {2})", "place", torch.int64, place, extent, merged
+        )
+    return _take(reshape(x, [*x.shape[:first], math.prod(extents), *x.shape[last + 1 :]]), merged, first)
 
 
 @rule("gather")

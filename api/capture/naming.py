@@ -21,6 +21,7 @@ class Unknowns:
         self.extents: dict[Symbol, Extent] = {}
         self.solutions: dict[Symbol, Size] = {}
         self.required: list[tuple[Size, Size]] = []
+        self.borrowers: set[Size] = set()
         self.names: dict[Symbol, str] = {}
 
     def fresh(self, extent: Extent) -> Size:
@@ -29,6 +30,12 @@ class Unknowns:
         made = symbol(f"n{len(self.extents):05}")
         assert made.as_symbol
         self.extents[made.as_symbol] = extent
+        return made
+
+    def borrowed(self, extent: Extent) -> Size:
+        """The length of a tensor that is made from nothing, most likely taken from an input's shape."""
+        made = self.fresh(extent)
+        self.borrowers.add(made)
         return made
 
     def like(self, extent: Extent) -> Size:
@@ -79,7 +86,8 @@ class Unknowns:
 
     def settle(self, inputs: Sequence[Shape], others: Iterable[Size]) -> list[Symbol]:
         """Names the unknowns, and gives those that the caller must pass. No size may be equated after this."""
-        axes, passed = [extent for shape in inputs for extent in shape], []
+        axes = [extent for shape in inputs for extent in shape]
+        passed: list[Symbol] = []
         everything = [*axes, *others, *itertools.chain(*self.required)]
         while True:
             solved = _solvable([self.resolve(extent) for extent in axes], passed)
@@ -87,12 +95,18 @@ class Unknowns:
             if not open_:
                 break
             fixed = [unknown for unknown in open_ if constant(self.extents[unknown]) is not None]
-            if fixed:
-                self.pin(symbol(fixed[-1].name))
-            elif twin := self._twin(open_[-1], solved):
-                self.solutions[open_[-1]] = symbol(twin.name)
+            unknown = (fixed or open_)[-1]
+            twins = [
+                other
+                for other in sorted(solved)
+                if expression(self.extents[other]) == expression(self.extents[unknown])
+            ]
+            if twins and (not fixed or (len(twins) == 1 and symbol(unknown.name) in self.borrowers)):
+                self.solutions[unknown] = symbol(twins[0].name)
+            elif fixed:
+                self.pin(symbol(unknown.name))
             else:
-                passed.append(open_[-1])
+                passed.append(unknown)
         shapes = [[self.resolve(extent) for extent in shape] for shape in inputs]
         for shape in sorted(shapes, key=len, reverse=True):
             for extent, letter in zip(shape, _LETTERS.get(len(shape), "?" * len(shape)), strict=True):
@@ -101,10 +115,6 @@ class Unknowns:
         for unknown in sorted(passed):
             self._name(unknown, "?")
         return sorted(passed)
-
-    def _twin(self, unknown: Symbol, among: set[Symbol]) -> Symbol | None:
-        mine = expression(self.extents[unknown])
-        return next((other for other in sorted(among) if expression(self.extents[other]) == mine), None)
 
     def _name(self, unknown: Symbol, wish: str) -> None:
         if unknown not in self.names:

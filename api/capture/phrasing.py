@@ -69,7 +69,7 @@ def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> Phrase:
         case terms.TakeAlong(axis=axis):
             _equate_off(axis, shapes, unknowns)
             return Phrase(shapes[1], f"take_along({{0}}, {{1}}, axis={axis})", "taken")
-    shape = tuple(map(unknowns.fresh, term.shape))
+    shape = tuple(map(unknowns.borrowed, term.shape))
     if isinstance(term, terms.Arange):
         return Phrase(shape, "arange({s[0]})", "positions", shape)
     return Phrase(shape, f"full({_places(shape)}, {{0}}, {spelling(term.dtype)})", "filled", shape)
@@ -147,14 +147,14 @@ def _slice(term: terms.Slice, x: Shape, unknowns: Unknowns) -> Phrase:
         return whole - behind if behind is not None and constant(place) is None else unknowns.like(place)
 
     start, end = position(term.start), term.start + (count - 1) * step + 1
-    if step == 1 and constant(count) is None and constant(extent - end) is not None:
-        length = whole - constant(extent - end) - start
+    last = constant(extent - end)
+    if step == 1 and constant(count) is None and last is not None:
+        length = whole - last - start
     else:
         length = unknowns.like(count)
     if is_one(count):
         length = ONE
     stop = start + (length - 1) * step + 1
-    last = constant(extent - end)
     is_open = last is not None and last < step and (step == 1 or constant(extent) is not None)
     if is_open and step == 1:
         unknowns.equate(stop, whole)

@@ -16,6 +16,8 @@ HEAVY = (MATRIX_PRODUCT, CONVOLUTION, POOLING, ATTENTION)
 
 RANDOM = "it draws random numbers"
 MUTATION = "it writes into a tensor that is seen elsewhere"
+OVERWRITTEN = "a tensor that its backward pass could need is overwritten later"
+UNSEEN = "it runs outside the graphs that Dynamo captured"
 DATA_DEPENDENT = "a size or a number depends on the values in a tensor"
 
 _NATURES = {
@@ -34,7 +36,6 @@ def by_nature(op: OpOverload) -> str | None:
 
 
 def without_rule(op: OpOverload) -> str:
-    name = op.overloadpacket.__name__
-    if name == "lift_fresh":
-        return "it is a constant"
-    return "it only allocates" if "empty" in name else f"{op} has no counterpart in the language"
+    return (
+        "it is a constant" if op.overloadpacket.__name__ == "lift_fresh" else f"{op} has no counterpart in the language"
+    )

@@ -17,20 +17,16 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from topsc.capture import arithmetic, movement, reasons  # noqa: F401 (the first two fill the table of rules)
-from topsc.capture.extents import Extent, constant, depends_on_data
+from topsc.capture import elementwise, movement, reasons, reductions  # noqa: F401 (three of them fill the table)
+from topsc.capture.extents import constant, depends_on_data, is_same
+from topsc.capture.nodes import storage, tensors_in
+from topsc.capture.paraphrases import PARAPHRASES
+from topsc.capture.roles import Work
 from topsc.capture.rules import DECOMPOSED, RULES, Rule
 from topsc.capture.terms import Inexpressible, Leaf, Term, cast, spelling
 
 _FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
-
-
-@dataclass(frozen=True)
-class Work:
-    """An ATen op that moves data, with the item size and the stored extents of each tensor that it touches."""
-
-    op: str
-    tensors: tuple[tuple[int, tuple[Extent, ...]], ...]
+_WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
 
 
 @dataclass
@@ -43,63 +39,72 @@ class Recording:
     is_complete: bool = True
     result: Any = None
     terms: dict[int, tuple[Tensor, Term]] = field(default_factory=dict)
+    casts: dict[int, torch.dtype | None] = field(default_factory=dict)
 
     def term_of(self, tensor: Tensor) -> Term:
         if id(tensor) not in self.terms:
-            raise Inexpressible("it is a constant" if not self.work else "the language does not give this result")
+            raise Inexpressible("the language does not give this result")
         return self.terms[id(tensor)][1]
 
     def bind(self, tensor: Tensor, term: Term) -> None:
         self.terms[id(tensor)] = tensor, term  # holding the tensor keeps its id from being used again
+
+    def autocast_to(self, argument: Any) -> torch.dtype | None:
+        """The dtype to which autocast narrowed an argument, if nothing else read it."""
+        return self.casts.get(id(argument))
 
 
 class _Stop(Exception):
     """Running the op would change the fake tensors, or Dynamo's symbols."""
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def record(node: fx.Node, values: dict[fx.Node, Any], fake_mode: Any) -> Recording:
     """`values` has a value for each input of the node, and no two of its tensors are one object."""
     recording = Recording()
     for source, value in values.items():
-        for item, tensor in enumerate(value) if isinstance(value, tuple | list) else [(None, value)]:
+        items: Any = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]
+        for item, tensor in items:
             if isinstance(tensor, Tensor):
                 recording.bind(tensor, Leaf(tuple(tensor.shape), tensor.dtype, (), source, item))
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     function: Any = node.target
     if node.op == "call_method":
         function, args = getattr(args[0], function), args[1:]
+    paraphrase = PARAPHRASES.get(node.target)
+    watcher = _Watcher(recording, tensors_in(list(values.values())))
     try:
-        with fake_mode, enable_python_dispatcher(), _Watcher(recording, tensors_in(list(values.values()))):
-            recording.result = function(*args, **kwargs)
+        with fake_mode, enable_python_dispatcher(), watcher:
+            said = paraphrase(*args, **kwargs) if paraphrase else None
+            recording.result = function(*args, **kwargs) if said is None else said
     except _Stop as stop:
         recording.reason, recording.is_complete = str(stop), False
     except Exception as error:  # the node still runs in PyTorch, which raises what there is to raise
         recording.reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
         recording.is_complete = False
+    if recording.reason and recording.written and recording.reason != reasons.RANDOM:
+        recording.reason = reasons.MUTATION
     return recording
+
+
+def moves_data(op: OpOverload) -> bool:
+    name = op.overloadpacket.__name__
+    return not (_is_question(op) or op.is_view or torch.Tag.inplace_view in op.tags or name in _FREE or "empty" in name)
 
 
 class _Watcher(TorchDispatchMode):
     def __init__(self, recording: Recording, inputs: list[Tensor]) -> None:
         super().__init__()
         self.recording, self.outside, self.depth = recording, {storage(tensor) for tensor in inputs}, 0
+        self.has_gradients = torch.is_grad_enabled()
+        devices = {tensor.device.type for tensor in inputs if torch.amp.is_autocast_available(tensor.device.type)}
+        self.narrow = {torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__
-        if op.namespace == "prim" or name.startswith(("sym_", "is_")):
+        if _is_question(op):
             return op(*args, **kwargs)
-        if _rule_for(op) is None and op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+        if _rule_for(op) is None and op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:  # in inference mode, composite ops arrive whole
                 return op.decompose(*args, **kwargs)
         written = _written(op, args, kwargs)
@@ -107,29 +112,50 @@ class _Watcher(TorchDispatchMode):
         if _depends_on_values(op, args):
             raise _Stop(reasons.DATA_DEPENDENT)
         if torch.Tag.inplace_view in op.tags:
-            raise _Stop(reasons.MUTATION)
+            return self._restride(op, args, kwargs)
         is_in_place = name.endswith("_") and bool(written)
         if written and not is_in_place and "batch_norm" not in name:
             raise _Stop(reasons.MUTATION)
         result = args[0] if is_in_place else op(*args, **kwargs)
-        if not (self.depth or op.is_view or name in _FREE or "empty" in name):
-            self.recording.work.append(Work(name, tuple(map(_stored, tensors_in((args, kwargs, result))))))
+        if not self.depth and moves_data(op):
+            self.recording.work.append(Work.of(name, tensors_in((args, kwargs, result))))
+        narrowed = result.dtype if name == "_to_copy" and result.dtype in self.narrow else None
+        for tensor in tensors_in((args, kwargs)):
+            self.recording.casts[id(tensor)] = narrowed and self.recording.casts.get(id(tensor), narrowed)
         try:
             if reason := reasons.by_nature(op):
                 self.recording.reason = reason
-            elif self.recording.reason is None:
+            elif self.recording.reason is None and "empty" not in name:
                 self._translate(op, args, kwargs, result, is_in_place)
         except Inexpressible as refusal:
             self.recording.reason = str(refusal)
         return result
 
+    def _restride(self, op: OpOverload, args: Any, kwargs: Any) -> Tensor:
+        """A call may change the metadata of a tensor that it has made itself, as a global pool does."""
+        tensor = args[0]
+        if storage(tensor) in self.outside:
+            raise _Stop(reasons.MUTATION)
+        before = _geometry(tensor)
+        op(*args, **kwargs)
+        after = _geometry(tensor)
+        if len(before) != len(after) or not all(map(is_same, before, after)):
+            self.recording.reason = self.recording.reason or reasons.without_rule(op)
+        return tensor
+
     def _translate(self, op: OpOverload, args: Any, kwargs: Any, result: Any, is_in_place: bool) -> None:
         recording, name, results = self.recording, op.overloadpacket.__name__, tensors_in(result)
-        _check(tensors_in((args, kwargs)), results[:1] if "batch_norm" in name else results, name)
-        if (rule := _rule_for(op)) is not None:
+        if self.has_gradients and not torch.is_grad_enabled():
+            raise Inexpressible("it hides a step from autograd")
+        rule = _rule_for(op)
+        if rule is None and not (name in DECOMPOSED and op in decomposition_table):
+            raise Inexpressible(reasons.without_rule(op))
+        has_spare = any(kind in name for kind in _WITH_SPARE_RESULTS)
+        _check(tensors_in((args, kwargs)), results[:1] if has_spare else results, name)
+        if rule is not None:
             args, kwargs = tree_map_only(Tensor, recording.term_of, (args, kwargs))
             made = self._in_place(rule, result, args, kwargs) if is_in_place else rule(result, *args, **kwargs)
-        elif name in DECOMPOSED and op in decomposition_table:
+        else:
             self.depth += 1
             try:
                 with self:
@@ -139,9 +165,9 @@ class _Watcher(TorchDispatchMode):
             if recording.reason is not None:
                 return
             made = [recording.term_of(part) for part in tensors_in(parts)]
-        else:
-            raise Inexpressible(reasons.MUTATION if is_in_place else reasons.without_rule(op))
         for tensor, term in zip(results, made if isinstance(made, list) else [made], strict=False):
+            if term.dtype != tensor.dtype:
+                raise Inexpressible(f"the language gives {op} another dtype")
             recording.bind(tensor, term)
 
     def _in_place(self, rule: Rule, target: Tensor, args: Any, kwargs: Any) -> Term:
@@ -156,6 +182,10 @@ class _Watcher(TorchDispatchMode):
         if term.dtype != wide or (term.dtype != torch.bool and getattr(term, "name", None) == "mask"):
             raise Inexpressible(reasons.MUTATION)
         return cast(term, target.dtype)
+
+
+def _is_question(op: OpOverload) -> bool:
+    return op.namespace == "prim" or op.overloadpacket.__name__.startswith(("sym_", "is_"))
 
 
 def _rule_for(op: OpOverload) -> Rule | None:
@@ -178,9 +208,10 @@ def _depends_on_values(op: OpOverload, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
 
 
-def _stored(tensor: Tensor) -> tuple[int, tuple[Extent, ...]]:
-    extents = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.itemsize, tuple(extent for extent, stride in extents if constant(stride) != 0)
+def _geometry(tensor: Tensor) -> list[Any]:
+    """All that decides where its elements lie."""
+    steps = [step for step, extent in zip(tensor.stride(), tensor.shape, strict=True) if constant(extent) != 1]
+    return [storage(tensor), tensor.storage_offset(), *tensor.shape, *steps]
 
 
 def _check(operands: list[Tensor], results: list[Tensor], name: str) -> None:

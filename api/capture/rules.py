@@ -15,10 +15,10 @@ RULES: dict[str, Rule] = {}
 """By name: `add` stands for all overloads, and `max.dim` for one."""
 
 DECOMPOSED = frozenset(
-    """addcdiv addcmul channel_shuffle glu mse_loss native_group_norm nll_loss_forward pixel_shuffle pixel_unshuffle
-    repeat tril triu var_mean""".split()  # noqa: SIM905
+    """addcdiv addcmul binary_cross_entropy_with_logits channel_shuffle glu huber_loss mse_loss nan_to_num
+    nll_loss_forward nll_loss2d_forward pixel_shuffle pixel_unshuffle repeat smooth_l1_loss tril triu""".split()  # noqa: SIM905
 )
-"""Ops that are read through PyTorch's decompositions. These promise values only, so the list is of smooth ops."""
+"""Ops that are read through PyTorch's decompositions. These promise values only, so the tests hold each gradient."""
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:

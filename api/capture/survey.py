@@ -1,164 +1,103 @@
-"""Gives each node of Dynamo's graph its role: a computation that the language covers, a view, or PyTorch's business."""
+"""Gives each node of Dynamo's graph its role."""
 
 from __future__ import annotations
 
-import contextlib
-import operator
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_map_only
 
-from topsc.capture import reasons
+from topsc.capture import modes, nodes, reasons
 from topsc.capture.extents import constant, dense_order, is_same
-from topsc.capture.recording import Recording, Work, record, storage, tensors_in
-from topsc.capture.terms import Inexpressible, Leaf, Term
-
-
-@dataclass(frozen=True)
-class View:
-    """It moves no data. A region that reads it does so through `terms`; anything else gets PyTorch's own view."""
-
-    terms: list[Term]
-
-
-@dataclass(frozen=True)
-class Covered:
-    """It makes new dense tensors, one for each term, with their axes in memory in `orders`."""
-
-    terms: list[Term]
-    orders: list[tuple[int, ...]]
-    work: list[Work]
-    overwrites: bool = False
-
-
-@dataclass(frozen=True)
-class Kept:
-    """It runs as Dynamo wrote it. No work is moved across a barrier. With no reason, it is not worth a mention."""
-
-    reason: str | None = None
-    is_barrier: bool = False
-    work: list[Work] = field(default_factory=list)
-    writes: frozenset[int] = frozenset()
-
-
-Role = View | Covered | Kept
-
-_HARMLESS = (torch._C._log_api_usage_once,)
-_TRACEABLE = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "operator")
-_NATIVE = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
-
-
-def example(node: fx.Node) -> Any:
-    """What Dynamo had for the node. Graphs from `make_fx` and `torch.export` have it under another name."""
-    return node.meta.get("example_value", node.meta.get("val"))
-
-
-def name_of(node: fx.Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+from topsc.capture.mutation import Memory
+from topsc.capture.nodes import example, examples, name_of, tensors_in
+from topsc.capture.recording import Recording, record
+from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
+from topsc.capture.terms import Inexpressible, Leaf
 
 
 def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> dict[fx.Node, Role]:
-    """It also points later readers of a tensor at the in-place op that last wrote it, which changes no meaning."""
+    """The nodes in `refused` stay with PyTorch, for the reasons given.
+
+    It edits the graph in two ways that change no meaning: later readers of a tensor are pointed at the in-place op that
+    last wrote it, and casts that autocast would make are written out.
+    """
     surveyor = _Surveyor(graph, refused)
-    with _followed_modes() as follow:
-        for node in graph.nodes:
-            surveyor.roles[node] = Kept(is_barrier=True) if follow(node) else surveyor.role(node)
-    surveyor.protect_backward()
+    with modes.followed() as follow:
+        for node in list(graph.nodes):
+            surveyor.assign(node, Kept(is_barrier=True) if follow(node) else surveyor.role(node))
+    surveyor.memory.protect_backward(surveyor.differentiated)
     return surveyor.roles
-
-
-@contextlib.contextmanager
-def _followed_modes() -> Iterator[Any]:
-    """A function that carries out a node that switches the grad mode or autocast, and says whether it was one."""
-    amp, grad = torch.amp, torch.autograd.grad_mode
-    entered: dict[Any, Any] = {}
-
-    def follow(node: fx.Node) -> bool:
-        target: Any = node.target
-        if target is torch._C._set_grad_enabled:
-            target(*node.args)
-        elif target in (amp._enter_autocast, grad._enter_inference_mode):
-            entered[node] = target(*node.args)
-        elif target in (amp._exit_autocast, grad._exit_inference_mode):
-            if node.args[0] in entered:
-                target(entered.pop(node.args[0]))
-        else:
-            return False
-        return True
-
-    with torch.set_grad_enabled(torch.is_grad_enabled()):
-        try:
-            yield follow
-        finally:
-            for mode in reversed(entered.values()):
-                mode.__exit__(None, None, None)
 
 
 class _Surveyor:
     def __init__(self, graph: fx.Graph, refused: Mapping[fx.Node, str]) -> None:
         self.refused = refused
         self.roles: dict[fx.Node, Role] = {}
-        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.memory = Memory(self.roles)
         self.stand_ins: dict[fx.Node, Any] = {}
+        self.casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
         self.differentiated: set[fx.Node] = set()
-        self.holders: dict[int, list[fx.Node]] = defaultdict(list)
-        self.reshaped = {
-            id(tensor) for node in graph.nodes if _changes_metadata(node) for tensor in _examples(node.args[:1])
-        }
-        everything = _examples(list(graph.nodes))
-        self.fake_mode = next((tensor.fake_mode for tensor in everything if _is_plain(tensor)), None)
+        self.reshaped = {id(x) for node in graph.nodes if nodes.changes_metadata(node) for x in examples(node.args[:1])}
+        everything: list[Any] = examples(graph.nodes)
+        self.fake_mode: Any = next((tensor.fake_mode for tensor in everything if nodes.is_plain(tensor)), None)
         self.has_accelerator = any(tensor.device.type not in ("cpu", "meta") for tensor in everything)
         self.has_gradients = any(tensor.requires_grad for tensor in everything)
 
-    def role(self, node: fx.Node) -> Role:
-        role = self._role(node)
-        for memory in _storages([node]):
-            self.holders[memory].append(node)
+    def assign(self, node: fx.Node, role: Role) -> None:
+        self.roles[node] = role
+        self.memory.note(node)
+        if is_barrier(role):
+            self.casts.clear()
         if self.has_gradients and torch.is_grad_enabled():
             self.differentiated.add(node)
-        return role
 
-    def _role(self, node: fx.Node) -> Role:
-        if node.op in ("placeholder", "get_attr", "output") or node.target in _HARMLESS:
+    def role(self, node: fx.Node) -> Role:
+        if node.op in ("placeholder", "get_attr", "output") or node.target is torch._C._log_api_usage_once:
             return Kept()
-        inputs, results = _examples(node.all_input_nodes), _examples([node])
-        if node.target is operator.getitem and isinstance(example(node.all_input_nodes[0]), tuple | list):
+        if nodes.is_item(node):
             return self._item(node)
-        if not _is_traceable(node):
-            if not inputs and not results and example(node) is not None:
+        inputs, results = examples(node.all_input_nodes), examples([node])
+        is_number = not results and example(node) is not None
+        if not nodes.is_traceable(node):
+            if is_number and not inputs:
                 return Kept()
-            writes = _storages(node.all_input_nodes) if _may_write(node) else frozenset()
-            return Kept(_why_opaque(node) if inputs or results else None, True, writes=writes)
-        if not results and example(node) is not None:
+            writes = self.memory.under(inputs if nodes.may_write(node) else [])
+            return Kept(nodes.why_opaque(node) if inputs or results else None, True, writes=writes)
+        if is_number:
             return Kept()
-        if not all(map(_is_plain, inputs + results)):
-            return Kept("a tensor is of a subclass, or is not a plain strided one", True)
-        if any(id(tensor) in self.reshaped for tensor in inputs + results):
-            return Kept("a tensor's shape or strides are changed in place", True)
-        if self.fake_mode is None or any(example(source) is None for source in node.all_input_nodes):
-            return Kept("an argument's type is not known" if inputs else None, True)
-        recording = record(node, {source: self._stand_in(source) for source in node.all_input_nodes}, self.fake_mode)
+        if obstacle := self._obstacle(node, inputs + results):
+            return Kept(obstacle if inputs else None, True)
+        recording = self._record(node)
+        if recording.reason in reasons.HEAVY and self._write_out_casts(node, recording):
+            recording = self._record(node)
         try:
             return self._understood(node, recording)
         except Inexpressible as refusal:
-            writes = frozenset(map(storage, recording.written))
-            is_barrier = bool(writes) or not recording.is_complete or not results or name_of(node).endswith("_")
+            writes = self.memory.under(recording.written)
+            blocks = bool(writes) or not recording.is_complete or not results or name_of(node).endswith("_")
             is_free = recording.is_complete and not recording.work
-            return Kept(None if is_free else str(refusal), is_barrier, recording.work, writes)
+            return Kept(None if is_free else str(refusal), blocks, recording.work, writes)
 
-    def _stand_in(self, node: fx.Node) -> Any:
-        """A new object for the node's value. Dynamo may have one for two nodes whose gradients differ."""
-        if node not in self.stand_ins:
-            with self.fake_mode:  # type: ignore[union-attr]
-                value = example(node)
-                self.stand_ins[node] = torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, value)
-        return self.stand_ins[node]
+    def _obstacle(self, node: fx.Node, tensors: list[Tensor]) -> str | None:
+        if not all(map(nodes.is_plain, tensors)):
+            return "a tensor is of a subclass, or is not a plain strided one"
+        if any(id(tensor) in self.reshaped for tensor in tensors):
+            return "a tensor's shape or strides are changed in place"
+        if self.fake_mode is None or any(example(source) is None for source in node.all_input_nodes):
+            return "an argument's type is not known"
+        return None
+
+    def _record(self, node: fx.Node) -> Recording:
+        """Each input gets an object of its own. Dynamo may have one for two nodes whose gradients differ."""
+        with self.fake_mode:
+            for source in node.all_input_nodes:
+                if source not in self.stand_ins:
+                    self.stand_ins[source] = tree_map_only(Tensor, Tensor.detach, example(source))
+        return record(node, {source: self.stand_ins[source] for source in node.all_input_nodes}, self.fake_mode)
 
     def _item(self, node: fx.Node) -> Role:
         source, index = node.args
@@ -168,18 +107,42 @@ class _Surveyor:
             return Kept()
         return View([Leaf(tuple(value.shape), value.dtype, (), source, index % len(example(source)))])
 
+    def _write_out_casts(self, node: fx.Node, recording: Recording) -> bool:
+        """Moves autocast's casts out of a heavy call, so that the region before it stores the narrow dtype at once."""
+        if inspect.isfunction(node.target):  # Python code may go by its arguments' dtypes or identities
+            return False
+        sources = [x for x in node.all_input_nodes if recording.autocast_to(self.stand_ins[x]) and self._is_computed(x)]
+        for source in sources:
+            key: Any = source, recording.autocast_to(self.stand_ins[source])
+            # With a cast for each reader, their gradients add up in the wide dtype, as they do in eager.
+            if key not in self.casts or example(source).requires_grad:
+                with node.graph.inserting_before(node), self.fake_mode:
+                    self.casts[key] = made = node.graph.call_method("to", key)
+                    made.meta.update(example_value=example(source).to(key[1]), stack_trace=node.stack_trace)
+                self.assign(made, self.role(made))
+            node.replace_input_with(source, self.casts[key])
+        return bool(sources)
+
+    def _is_computed(self, node: fx.Node) -> bool:
+        role = self.roles[node]
+        return isinstance(role, Covered) or (
+            isinstance(role, View) and any(map(self._is_computed, node.all_input_nodes))
+        )
+
     def _understood(self, node: fx.Node, recording: Recording) -> View | Covered:
         if reason := recording.reason or self.refused.get(node):
             raise Inexpressible(reason)
         value = example(node)
         expected, made = tensors_in(value), tensors_in(recording.result)
-        if not made or not (isinstance(value, Tensor) or (type(value) in (tuple, list) and len(value) == len(made))):
+        if not made or not (isinstance(value, Tensor) or (isinstance(value, tuple | list) and len(value) == len(made))):
             raise Inexpressible(reasons.MUTATION if recording.written else "it does not return plain tensors")
         if len(made) != len(expected) or not all(map(_agree, made, expected)):
             raise Inexpressible("tracing it again gave another dtype or shape")
         terms = [recording.term_of(tensor) for tensor in made]
-        outside = _storages(node.all_input_nodes)
-        if not recording.work and not name_of(node).endswith("_") and _storages([node]) <= outside:
+        outside = self.memory.of(*node.all_input_nodes)
+        if not recording.work and not name_of(node).endswith("_") and self.memory.under(made) <= outside:
+            for seen, real in zip(expected, made, strict=True):
+                self.memory.join(seen, real)
             return View(terms)
         orders: list[Any] = [dense_order(tensor) for tensor in expected]
         if None in orders:
@@ -188,110 +151,28 @@ class _Surveyor:
         if self.has_accelerator and expected[0].device.type == "cpu":
             raise Inexpressible("it runs on the host")
         if recording.written:
-            self._replace_target(node, recording)
-        elif not recording.work or _storages([node]) & outside or len(_storages([node])) != len(made):
+            self.memory.replace(self._target(node, recording), node)
+        elif not recording.work or self.memory.of(node) & outside or len(self.memory.of(node)) != len(made):
             raise Inexpressible("its results share memory")
         return Covered(terms, orders, recording.work, bool(recording.written))
 
     def _check_gradients(self, node: fx.Node, recording: Recording) -> None:
         if node.kwargs.get("requires_grad") or node.kwargs.get("pin_memory"):
             raise Inexpressible("it makes a tensor that is pinned or requires a gradient")
-        wanted = [x for x in _examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
+        wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
         if wanted and any(work.op == "embedding" for work in recording.work):
             raise Inexpressible("the gradient of an embedding table is PyTorch's, which is deterministic")
-        if any(constant(extent) == 0 for tensor in wanted for extent in tensor.shape):
-            raise Inexpressible("an empty tensor needs a gradient")
+        is_blanked = any(work.op in ("zero_", "fill_") for work in recording.work)
+        if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
+            raise Inexpressible("a tensor that it does not read needs a gradient")
 
-    def _replace_target(self, node: fx.Node, recording: Recording) -> None:
-        """An in-place op may make a new tensor instead if nothing that comes later can see the old one."""
+    def _target(self, node: fx.Node, recording: Recording) -> fx.Node:
+        """The argument that an in-place op writes and returns."""
         target = next((x for x in node.all_input_nodes if self.stand_ins[x] is recording.result), None)
         if target is None or any(tensor is not recording.result for tensor in recording.written):
             raise Inexpressible(reasons.MUTATION)
-        if example(target).requires_grad and not torch.is_grad_enabled():
-            raise Inexpressible("it changes a tensor behind autograd's back")
-        holders, place = self.holders[storage(example(target))], self.places[node]
-        origin = self._original(target)
-        for holder in holders:
-            role = self.roles[holder]
-            if holder.op in ("placeholder", "get_attr") or (isinstance(role, Kept) and role.is_barrier):
-                raise Inexpressible(reasons.MUTATION)
-            if self._original(holder) is not origin and any(self.places[user] > place for user in holder.users):
-                raise Inexpressible(reasons.MUTATION)
-            if any(isinstance(use := self.roles.get(user), Kept) and use.is_barrier for user in holder.users):
-                raise Inexpressible(reasons.MUTATION)
-        for holder in holders:
-            holder.replace_all_uses_with(node, lambda user: self.places[user] > place)
-
-    def _original(self, node: fx.Node) -> fx.Node:
-        """The first node to hold this very tensor: `x.to(x.dtype)` returns `x`."""
-        while isinstance(role := self.roles[node], View) and len(role.terms) == 1:
-            term = role.terms[0]
-            if not isinstance(term, Leaf) or example(term.node) is not example(node):
-                break
-            node = term.node
-        return node
-
-    def protect_backward(self) -> None:
-        """A region's backward pass may need any of its inputs or results, so none may be overwritten later."""
-        overwritten: set[int] = set()
-        for node, role in reversed(list(self.roles.items())):
-            if isinstance(role, Covered) and node in self.differentiated:  # noqa: SIM102
-                if overwritten & _storages([node, *node.all_input_nodes]):
-                    writes = _storages([node]) if role.overwrites else frozenset()
-                    reason = "a tensor that its backward pass could need is overwritten later"
-                    self.roles[node] = role = Kept(reason, role.overwrites, role.work, writes)
-            if isinstance(role, Kept):
-                overwritten |= role.writes
-
-
-def _examples(nodes: Any) -> list[Tensor]:
-    return [tensor for node in nodes if isinstance(node, fx.Node) for tensor in tensors_in(example(node))]
-
-
-def _storages(nodes: Any) -> frozenset[int]:
-    return frozenset(storage(tensor) for tensor in _examples(nodes) if _is_plain(tensor))
-
-
-def _is_plain(tensor: Any) -> bool:
-    if type(tensor) is not FakeTensor or tensor.layout != torch.strided:
-        return False
-    return not (tensor.is_nested or tensor.is_quantized or tensor.is_neg())
+        return target
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:
     return (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and all(map(is_same, a.shape, b.shape))
-
-
-def _is_traceable(node: fx.Node) -> bool:
-    """Whether the ATen ops are all there is to the call. Other code may switch modes or have a backward of its own."""
-    target = node.target
-    if node.op == "call_method":
-        return isinstance(example(node.all_input_nodes[0]), Tensor) and target not in ("backward", "register_hook")
-    if isinstance(target, OpOverload | OpOverloadPacket):
-        return str(target).startswith("aten.")
-    module = getattr(target, "__module__", None)
-    return node.op == "call_function" and (module in _TRACEABLE or module in _NATIVE or target is getattr)
-
-
-def _may_write(node: fx.Node) -> bool:
-    target = node.target
-    if isinstance(target, OpOverloadPacket):
-        return any(getattr(target, overload)._schema.is_mutable for overload in target.overloads())
-    return target._schema.is_mutable if isinstance(target, OpOverload) else "mutation" in name_of(node)
-
-
-def _changes_metadata(node: fx.Node) -> bool:
-    name = name_of(node).partition(".")[0]
-    if not node.op.startswith("call") or not name.endswith("_") or name.startswith("__"):
-        return False
-    packet = getattr(torch.ops.aten, name, None)
-    return packet is not None and any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())
-
-
-def _why_opaque(node: fx.Node) -> str:
-    name = name_of(node)
-    if isinstance(node.target, HigherOrderOperator):
-        if "autograd_function" in name:
-            return "a custom autograd.Function keeps its own backward"
-        return "a checkpointed function runs as it is" if "checkpoint" in name else "it has a graph of its own"
-    return "it is a topsc op already" if name == "call_in_graph" else "it is not one of PyTorch's own ops"

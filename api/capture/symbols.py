@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from topsc.capture.extents import constant, expression
-from topsc.capture.survey import example, name_of
+from topsc.capture.nodes import example, name_of
 
 _QUESTIONS = ("size", "numel", "nelement", "sym_size", "sym_size.int", "sym_numel", "sym_numel.default")
 

@@ -126,7 +126,7 @@ def formula(template: str, name: str, dtype: torch.dtype, *operands: Term | Scal
 
 
 def cast(x: Term, dtype: torch.dtype) -> Term:
-    return x if x.dtype == dtype else formula(f"cast({{0}}, {spelling(dtype)})", "cast", dtype, x)
+    return x if x.dtype == dtype else formula(f"cast({{0}}, {spelling(dtype)})", "converted", dtype, x)
 
 
 def reshape(x: Term, shape: Iterable[Extent]) -> Term:

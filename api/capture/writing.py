@@ -15,8 +15,8 @@ import torch
 
 from topsc.capture.extents import expression
 from topsc.capture.naming import Unknowns
+from topsc.capture.nodes import example
 from topsc.capture.phrasing import Phrase, literal, phrase
-from topsc.capture.survey import example
 from topsc.capture.terms import Leaf, Term, spelling, walk
 from topsc.dsl.sizes import Shape
 

@@ -1,4 +1,4 @@
-"""Rules for ATen's element-wise ops, reductions and norms."""
+"""Rules for ATen's element-wise ops."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.capture.rules import Rule, axes_of, from_end, rule
-from topsc.capture.terms import Inexpressible, Term, cast, formula, reduce, reshape
+from topsc.capture.rules import Rule, rule
+from topsc.capture.terms import Inexpressible, Term, cast, formula
 
 _PLAIN = {
-    "mul": ("product", "{0} * {1}"),
     "neg": ("negated", "-{0}"),
     "remainder": ("remainder", "{0} % {1}"),
     "maximum max.other": ("larger", "maximum({0}, {1})"),
@@ -33,6 +32,9 @@ _PLAIN = {
     "abs": ("magnitude", "abs({0})"),
     "sign sgn": ("signs", "sign({0})"),
     "floor": ("rounded", "floor({0})"),
+    "ceil": ("rounded", "-floor(-{0})"),
+    "trunc": ("rounded", "where({0} < 0, -floor(-{0}), floor({0}))"),
+    "_prelu_kernel": ("activated", "where({0} > 0, {0}, {0} * {1})"),
 }
 _OF_FLOATS = {
     **{name: ("value", f"{name}({{0}})") for name in ("exp", "expm1", "log", "log1p", "erf")},
@@ -44,6 +46,8 @@ _OF_FLOATS = {
     "reciprocal": ("inverse", "1 / {0}"),
     "log2": ("value", "log({0}) * 1.4426950408889634"),
     "log10": ("value", "log({0}) * 0.4342944819032518"),
+    "exp2": ("value", "2 ** {0}"),
+    "log_sigmoid_forward": ("activated", "where({0} < 0, {0}, 0) - log1p(exp(where({0} < 0, {0}, -{0})))"),
     "mish": ("activated", "{0} * tanh(softplus({0}))"),
     "hardsigmoid": ("activated", "where({0} <= -3, 0, where({0} >= 3, 1, ({0} + 3) / 6))"),
     "hardswish": ("activated", "where({0} <= -3, 0, where({0} >= 3, {0}, {0} * ({0} + 3) / 6))"),
@@ -59,7 +63,8 @@ def _floats(out: Tensor, *operands: Any) -> Sequence[Any]:
 
 
 def _elementwise(name: str, template: str, needs_floats: bool = False) -> Rule:
-    def apply(out: Tensor, *operands: Any) -> Term:
+    def apply(result: Any, *operands: Any) -> Term:
+        out = result[0] if isinstance(result, tuple) else result
         operands = (cast(operands[0], out.dtype),) if needs_floats else tuple(_floats(out, *operands))
         return formula(template, name, out.dtype, *operands)
 
@@ -72,7 +77,18 @@ for _names, _entry in _OF_FLOATS.items():
     rule(_names)(_elementwise(*_entry, needs_floats=True))
 
 
+def _changes_nothing(out: Tensor, x: Any, number: Any, neutral: int) -> bool:
+    return isinstance(x, Term) and x.dtype == out.dtype and isinstance(number, int | float) and number == neutral
+
+
+@rule("mul")
+def mul(out: Tensor, a: Any, b: Any) -> Term:
+    return a if _changes_nothing(out, a, b, 1) else formula("{0} * {1}", "product", out.dtype, *_floats(out, a, b))
+
+
 def _sum(sign: str, out: Tensor, a: Any, b: Any, alpha: Any) -> Term:
+    if _changes_nothing(out, a, b, 0) and not out.dtype.is_floating_point:  # a float's -0.0 would turn into 0.0
+        return a
     a, b = _floats(out, a, b)
     name = "total" if sign == "+" else "difference"
     if isinstance(alpha, int | float) and alpha == 1:
@@ -114,6 +130,37 @@ def floor_divide(out: Tensor, a: Any, b: Any) -> Term:
 @rule("pow")
 def power(out: Tensor, a: Any, b: Any) -> Term:
     return formula("{0} ** {1}", "power", out.dtype, *_floats(out, a, b))
+
+
+@rule("round.default")
+def round_(out: Tensor, x: Term) -> Term:
+    """Ties go to the even neighbour."""
+    if not x.dtype.is_floating_point:
+        return x
+    low = formula("floor({0})", "rounded", x.dtype, x)
+    rest = formula("detach({0} - {1})", "fraction", x.dtype, x, low)
+    return formula("where(({1} > 0.5) | ({1} == 0.5) & ({0} % 2 == 1), {0} + 1, {0})", "rounded", x.dtype, low, rest)
+
+
+@rule("lerp")
+def lerp(out: Tensor, start: Term, end: Term, weight: Any) -> Term:
+    """It starts from the nearer end, which it then gives exactly."""
+    if isinstance(weight, Term):
+        template = "where(abs({2}) < 0.5, {0} + {2} * ({1} - {0}), {1} - (1 - {2}) * ({1} - {0}))"
+    else:
+        template = "{0} + {2} * ({1} - {0})" if abs(weight) < 0.5 else "{1} - (1 - {2}) * ({1} - {0})"
+    return formula(template, "blend", out.dtype, start, end, weight)
+
+
+def _infinity_test(template: str) -> Rule:
+    def apply(out: Tensor, x: Term) -> Term:
+        return formula(template, "mask", torch.bool, x if x.dtype.is_floating_point else cast(x, torch.float32))
+
+    return apply
+
+
+for _name, _template in {"isinf": "abs({0}) == inf", "isposinf": "{0} == inf", "isneginf": "{0} == -inf"}.items():
+    rule(_name)(_infinity_test(_template))
 
 
 def _logical(template: str) -> Rule:
@@ -190,108 +237,3 @@ def softplus(out: Tensor, x: Term, beta: Any = 1, limit: Any = 20) -> Term:
         return formula("softplus({0})", "activated", out.dtype, x)
     template = "where({0} * {1} > {2}, {0}, log1p(exp(where({0} * {1} > {2}, 0, {0} * {1}))) / {1})"
     return formula(template, "activated", out.dtype, x, beta, limit)
-
-
-def _reduction(function: str, converts_first: bool = False) -> Rule:
-    def apply(out: Tensor, x: Term, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Term:
-        if converts_first and (dtype is not None or out.dtype.is_floating_point):
-            x = cast(x, out.dtype)
-        # The language sums and multiplies all integers as i64.
-        made = torch.int64 if converts_first and not out.dtype.is_floating_point else out.dtype
-        return cast(reduce(function, x, axes_of(len(x.shape), dim), keepdim, made), out.dtype)
-
-    return apply
-
-
-for _name in ("sum", "mean", "prod", "logsumexp"):
-    rule(_name)(_reduction(_name, converts_first=True))
-for _names, _function in {"amax max.default": "max", "amin min.default": "min"}.items():
-    rule(_names)(_reduction(_function))
-for _name in ("any", "all"):
-    rule(f"{_name}.default {_name}.dim")(_reduction(_name))
-for _name in ("argmax", "argmin"):
-    rule(_name)(_reduction(_name))
-
-
-@rule("var.correction")
-def var(out: Tensor, x: Term, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Term:
-    if not isinstance(correction, int | float | None):
-        raise Inexpressible("its correction varies")
-    options = "" if correction in (None, 1) else f", correction={correction}"
-    return reduce("var", x, axes_of(len(x.shape), dim), keepdim, out.dtype, options)
-
-
-def _root(square: Term) -> Term:
-    """A square root whose gradient at 0 is 0, as those of `std` and `norm` are."""
-    return formula("where({0} == 0, 0, sqrt(where({0} == 0, 1, {0})))", "root", square.dtype, square)
-
-
-@rule("std.correction")
-def std(out: Tensor, x: Term, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Term:
-    return _root(var(out, x, dim, correction, keepdim))
-
-
-@rule("linalg_vector_norm")
-def vector_norm(out: Tensor, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
-    if ord not in (1, 2):
-        raise Inexpressible("of the vector norms, only the 1-norm and the 2-norm are captured")
-    powers = formula("abs({0})" if ord == 1 else "{0} ** 2", "power", out.dtype, cast(x, out.dtype))
-    total = reduce("sum", powers, axes_of(len(x.shape), dim), keepdim, out.dtype)
-    return total if ord == 1 else _root(total)
-
-
-def _softmax(function: str) -> Rule:
-    def apply(out: Tensor, x: Term, dim: int, half_to_float: bool) -> Term:
-        if not x.shape:
-            raise Inexpressible("it is over a 0-d tensor")
-        axis = from_end(len(x.shape), axes_of(len(x.shape), dim))
-        return formula(f"{function}({{0}}, axis={axis})", "scores", out.dtype, cast(x, out.dtype))
-
-    return apply
-
-
-rule("_softmax")(_softmax("softmax"))
-rule("_log_softmax")(_softmax("log_softmax"))
-
-
-def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
-    """Weights may be wider than the activations, but the result has the dtype of the activations."""
-    y = x
-    for template, name, operand in (("{0} * {1}", "scaled", weight), ("{0} + {1}", "shifted", bias)):
-        if operand is not None:
-            y = formula(template, name, torch.promote_types(y.dtype, operand.dtype), y, operand)
-    return y
-
-
-def _normed(function: str, x: Term, shape: Sequence[Any], eps: Any) -> Term:
-    rank = len(x.shape)
-    axis = "" if len(shape) == 1 else f", axis={from_end(rank, list(range(rank - len(shape), rank)))}"
-    return formula(f"{function}({{0}}{axis}, eps={{1}})", "normed", x.dtype, x, eps)
-
-
-@rule("native_layer_norm")
-def layer_norm(out: Any, x: Term, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> list[Term]:
-    return [cast(_affine(_normed("layer_norm", x, shape, eps), weight, bias), out[0].dtype)]
-
-
-@rule("_fused_rms_norm")
-def rms_norm(out: Any, x: Term, shape: Sequence[Any], weight: Any, eps: float | None) -> list[Term]:
-    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    return [cast(_affine(_normed("rms_norm", x, shape, eps), weight, None), out[0].dtype)]
-
-
-@rule("_native_batch_norm_legit_no_training")
-def frozen_batch_norm(out: Any, x: Term, weight: Any, bias: Any, mean: Any, var: Any, _: Any, eps: float) -> list[Term]:
-    def per_channel(values: Term | None) -> Any:
-        return values and reshape(values, [*values.shape, *[1] * (len(x.shape) - 2)])
-
-    dtype = torch.promote_types(x.dtype, mean.dtype)
-    normed = formula("({0} - {1}) * rsqrt({2} + {3})", "normed", dtype, x, per_channel(mean), per_channel(var), eps)
-    return [cast(_affine(normed, per_channel(weight), per_channel(bias)), out[0].dtype)]
-
-
-@rule("native_batch_norm _native_batch_norm_legit.default cudnn_batch_norm miopen_batch_norm")
-def batch_norm(out: Any, x: Term, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any) -> Any:
-    if training:
-        raise Inexpressible("batch norm in training mode keeps statistics")
-    return frozen_batch_norm(out, x, weight, bias, mean, var, *rest)
