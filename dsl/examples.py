@@ -15,6 +15,7 @@ from topsc.dsl import hints
 from topsc.dsl.binding import TensorType
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Relation, at_most
+from topsc.dsl.instance import Instance
 from topsc.dsl.promotion import DTYPE_NAMES
 from topsc.dsl.signature import Parameter, Signature
 from topsc.dsl.sizes import Size, Symbol, symbol
@@ -29,7 +30,7 @@ _LARGE = {1: (1 << 20,), 2: (8192, 1024), 3: (8, 2048, 1024), 4: (8, 32, 128, 12
 _CUSTOMARY = {"S": 2048, "T": 2048, "H": 32, "C": 256}
 """By its first letter, a size that is not innermost: tokens, heads or channels."""
 _PIXELS, _WORDS, _HEAD = 64, 32768, 128
-_MOST_ELEMENTS = 1 << 27
+_MOST_ELEMENTS, _UNROLLED = 1 << 27, 8
 
 
 class _Draft:
@@ -44,6 +45,8 @@ class _Draft:
         self.fixed = set(self.numbers)
         self.places: dict[str, int] = {}
         self.limits: list[Relation] = []
+        self._outer: set[str] = set()
+        self._is_light = False
         self._choices: dict[str, Any] = {}
         self._random = random.Random(attempt)
         self._ellipsis: list[str] | None = None
@@ -79,20 +82,31 @@ class _Draft:
 
     def _fill(self, shapes: list[list[Size]]) -> None:
         """Each size that has no number gets one from its place in the shape of highest rank, which comes first."""
-        outer: list[str] = []
         for shape in shapes:
             for axis, extent in enumerate(shape):
                 for name in sorted(name for name in extent.symbols() if name.name not in self.numbers):
                     small = 4 if name.kind == "flexible" else _SMALL[len(self.numbers) % len(_SMALL)]
                     self.numbers[name.name] = _as_in_a_model(name, axis, shape, len(shapes[0])) if self.large else small
-                    outer += [name.name] * (axis < len(shape) - 1)
-        for shape in shapes if self.large else ():
-            free = [name.name for extent in shape for name in sorted(extent.symbols()) if name.name in outer]
-            while math.prod(extent.evaluate(self.numbers) for extent in shape) > _MOST_ELEMENTS:
-                longest = max(free, key=self.numbers.__getitem__, default=None)
-                if longest is None or self.numbers[longest] <= _PIXELS:
+                    self._outer |= {name.name} if axis < len(shape) - 1 else set()
+
+    def lighten(self, instance: Instance) -> bool:
+        """Shrinks, once, what makes large sizes absurd: a size that is unrolled, or a huge input or result."""
+        if not self.large or self._is_light:
+            return False
+        before, self._is_light = dict(self.numbers), True
+        for guard in instance.guards:
+            name = guard.left.as_symbol if isinstance(guard, Relation) and guard.op == "==" else None
+            if name and name.name in self.numbers.keys() - self.fixed and guard.right.constant is not None:
+                self.numbers[name.name] = min(self.numbers[name.name], _UNROLLED)
+        for shape in (node.shape for node in (*instance.graph.inputs, *(out.node for out in instance.graph.outputs))):
+            names = sorted({name.name for extent in shape for name in extent.symbols()})
+            free = [name for name in names if name in self._outer] if self.numbers.keys() >= set(names) else []
+            while free and math.prod(extent.evaluate(self.numbers) for extent in shape) > _MOST_ELEMENTS:
+                longest = max(free, key=self.numbers.__getitem__)
+                if self.numbers[longest] <= _PIXELS:
                     break
                 self.numbers[longest] //= 2
+        return self.numbers != before
 
     def _scalar(self, parameter: Parameter) -> Any:
         name, kind = parameter.name, parameter.kind
@@ -243,6 +257,7 @@ def search(
         if name in signature.sizes and (type(value) is not int or value < 0):
             raise ShapeError(f"{op}: the size {name} must be an int that is not negative, but is {value!r}")
     first: ShapeError | None = None
+    valid: dict[str, Any] | None = None
     for attempt in range(_ATTEMPTS):
         draft, broken = _Draft(signature, given, dtype, large, report, attempt), []
         for _ in range(_REPAIRS):
@@ -252,8 +267,10 @@ def search(
             )
             try:
                 if failed is None:
-                    bind(arguments)
-                    return arguments
+                    instance, valid = bind(arguments).instance, arguments
+                    if draft.lighten(instance):
+                        continue
+                    break
             except ShapeError as error:
                 failed = getattr(error, "failed", None)
                 first = error if not attempt else first
@@ -262,4 +279,6 @@ def search(
             broken.append(failed)
             if not draft.repair(broken):
                 break
+        if valid is not None:
+            return valid
     raise first or ShapeError(f"{op}: found no valid arguments with these sizes")

@@ -86,7 +86,7 @@ def _run(example: calls.Example, device: str, backend: str, arch: str) -> bool:
 
 def _summary(traffic: Traffic | None) -> str:
     if traffic is None:
-        return "none: no input has a gradient"
+        return "none: there is no gradient"
     if not traffic.launches:
         return "no launch: all are views, or empty"
     moved = traffic.bytes_read + traffic.bytes_written

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,6 @@ def of_inspection(found: Inspection) -> str:
     spec, values = found.spec, found.forward_pass.values
     tensors = [f"{x.name}: {x.dtype}{[extent.evaluate(values) for extent in x.shape]}" for x in found.written.inputs]
     gathered = report.gather(f"{spec.name}({', '.join(tensors)})", found, compiled=False)
-    html = page.render(spec.span.source.name, [page.Subject(gathered, found)])
+    html = page.render(os.path.basename(spec.span.source.name), [page.Subject(gathered, found)])
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:6px"
     return f'<iframe title="topsc" sandbox="allow-scripts" style="{style}" srcdoc="{escape(html)}"></iframe>'

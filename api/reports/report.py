@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 _WHOLE_SUMS = {"join_padded_slices": "A sum of padded slices that do not overlap is a concat."}
 _TO_WIDEN = (
-    "accesses are 16 bytes wide where a tensor starts on a 16-byte boundary, has stride 1 along the innermost axis "
-    "that is walked, and its rows and cuts there are multiples of 16 bytes: pad that size, or move the cut"
+    "to widen them, pad that size or move the cut: a tensor must start on a 16-byte boundary, have stride 1 along "
+    "the innermost axis that is walked, and have rows and cuts there that are multiples of 16 bytes"
 )
 _TOO_FEW = "each thread has under 16 bytes of the tile, or its elements are not neighbours in memory"
+_TINY = 1 << 16  # bytes, which take less time to move than the launch takes, at any width
 _TO_UNSPILL = "registers spill to memory: a shorter row, or fewer values alive across a reduction, would avoid it"
 
 
@@ -135,7 +136,9 @@ def _launch(launch: Launch, compiled: bool) -> LaunchReport:
     is_explained = any("narrow" in note for note in notes)
     if is_explained:
         notes.append(_TO_WIDEN)
-    elif narrow := dict.fromkeys(a.tensor for a in accesses if a.large and a.width < widths.WIDEST):
+    elif launch.bytes_read + launch.bytes_written > _TINY and (
+        narrow := dict.fromkeys(a.tensor for a in accesses if a.large and a.width < widths.WIDEST)
+    ):
         notes.append(f"accesses to {', '.join(narrow)} are narrow: {_TOO_FEW}")
     if compiled and launch.spills:
         notes.append(_TO_UNSPILL)

@@ -29,7 +29,7 @@ def render(reports: Iterable[Report], bold: Callable[[str], str] = str) -> str:
             lines += _laid_out(of_pass(report, name), 4)
             for number, launch in enumerate(each.launches, 1):
                 lines += [f"    launch {number}: {launch.name}", *_laid_out(of_launch(launch), 6)]
-        lines += [""] if report.backward else ["", f"  {bold('backward')}: none, since no input has a gradient", ""]
+        lines += [""] if report.backward else ["", f"  {bold('backward')}: none, since there is no gradient", ""]
     return "\n".join([*lines, *textwrap.wrap(COUNTS, _WIDTH), ""])
 
 
@@ -48,15 +48,23 @@ def _listed(items: Iterable[str]) -> str:
 
 def of_pass(report: Report, name: str) -> Facts:
     each = report.passes()[name]
-    facts = [("moves", f"{in_bytes(each.bytes_moved)}: {against_floor(each.bytes_moved, each.floor_bytes)}")]
+    moved = f"{in_bytes(each.bytes_moved)}: {against_floor(each.bytes_moved, each.floor_bytes)}"
+    facts = [("moves", moved if each.bytes_moved else "nothing")]
     facts += [("eager", _eager(each))] * bool(each.eager_launches)
     facts += [("views", f"{_listed(each.views)}: handed on with no launch")] * bool(each.views)
     if name == "forward" and report.backward:
-        kept = _listed(f"{saved.name} ({saved.kind})" for saved in report.saved)
-        beyond = f"; {in_bytes(report.saved_bytes)} beyond inputs and results"
-        facts.append(("saves", kept + beyond if kept else "nothing"))
+        facts.append(("saves", _saved(report)))
     rewrites = [f"{rule.name}{f' ({rule.times} times)' * (rule.times > 1)}: {rule.identity}" for rule in each.rewrites]
     return facts + [("rewrites", text) for text in rewrites or ["none fired"]]
+
+
+def _saved(report: Report) -> str:
+    kinds = []
+    for kind in ("input", "result", "statistic"):
+        if names := [saved.name for saved in report.saved if saved.kind == kind]:
+            kinds.append(f"the {kind}{'s' * (len(names) > 1)} {_listed(names)}")
+    extra = f"{in_bytes(report.saved_bytes) if report.saved_bytes else 'nothing'} beyond inputs and results"
+    return f"{'; '.join(kinds)} ({extra})" if kinds else "nothing"
 
 
 def _eager(each: PassReport) -> str:

@@ -72,3 +72,9 @@ def test_tensors_are_the_same_each_time_and_floats_want_gradients():
 def test_large_sizes_are_those_of_a_model(parameters, line, shapes):
     found = example(f"op f({parameters}) {{ return x }}", line, large=True)
     assert [value.shape for value in found.arguments.values() if hasattr(value, "shape")] == shapes
+
+
+def test_large_sizes_make_neither_a_huge_result_nor_thousands_of_them():
+    assert example("op f(x: [N, D]) { return unbind(x, 0) }", large=True).arguments["x"].shape == (8, 1024)
+    table, index = example("op f(t: [V, D], i: i64[B, L]) { return take(t, i) }", large=True).arguments.values()
+    assert index.shape[0] * index.shape[1] * table.shape[1] <= 2**27
