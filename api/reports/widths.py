@@ -25,6 +25,8 @@ _INSTRUCTIONS = [
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 Place = tuple[int, int]
+Pointers = dict[int, dict[str, list[str]]]
+"""For each function, by its first line: the names that are passed for each parameter."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,11 @@ def accesses(source: str, asm: Mapping[str, Any]) -> list[Access]:
             width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
             widths[place] = min(max(1, width), widths.get(place, WIDEST))
     largest = max((size for _, size in tiles.values()), default=0)
-    kernel = ast.parse(source)
+    pointers = _pointers(source)
     return [
         Access(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)
         for place, width in sorted(widths.items())
-        for tensor in _tensors(kernel, lines, place[0])
+        for tensor in _tensors(pointers, lines, place[0])
     ]
 
 
@@ -72,23 +74,25 @@ def _tiles(ttir: str) -> dict[Place, tuple[str, int]]:
     return tiles
 
 
-def _tensors(kernel: ast.Module, lines: list[str], number: int) -> list[str]:
+def _tensors(pointers: Pointers, lines: list[str], number: int) -> list[str]:
     """Those behind the pointer that the access starts with, which may be on the next line."""
     text = " ".join(lines[number - 1 : number + 1])
     pointer = re.search(r"tl\.(?:load|store|atomic_add)\(\s*\(?(\w+)", text)
-    names = _passed_as(kernel, number, pointer[1]) if pointer else [f"line {number}"]
+    if pointer is None:
+        return [f"line {number}"]
+    names = pointers[max(start for start in pointers if start <= number)].get(pointer[1], [pointer[1]])
     return list(dict.fromkeys(re.sub(r"_ptrs?(?=$|_\d+$)", "", name) for name in names))
 
 
-def _passed_as(kernel: ast.Module, line: int, name: str) -> list[str]:
+def _pointers(source: str) -> Pointers:
     """Pieces that differ only in their tensors share a function, so its parameter stands for what each call passes."""
-    function = [node for node in kernel.body if isinstance(node, ast.FunctionDef) and node.lineno <= line][-1]
-    parameters = [parameter.arg for parameter in function.args.args]
-    passed = [
-        ast.unparse(argument)
-        for call in ast.walk(kernel)
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == function.name
-        for parameter, argument in zip(parameters, call.args, strict=False)
-        if parameter == name
-    ]
-    return passed if passed and all(map(str.isidentifier, passed)) else [name]
+    kernel = ast.parse(source)
+    functions = {node.name: node for node in kernel.body if isinstance(node, ast.FunctionDef)}
+    pointers: Pointers = {function.lineno: {} for function in functions.values()}
+    for call in ast.walk(kernel):
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in functions:
+            function = functions[call.func.id]
+            for parameter, argument in zip(function.args.args, call.args, strict=False):
+                if isinstance(argument, ast.Name):
+                    pointers[function.lineno].setdefault(parameter.arg, []).append(argument.id)
+    return pointers
