@@ -1,4 +1,4 @@
-"""The programs that derive from another (backward, forward-mode and batched), and how tensors are passed to them."""
+"""The programs that derive from another (backward, forward-mode, batched, sharded), and how tensors reach them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from topsc.dsl.algebra import unused_name, zeros
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source
 from topsc.dsl.graph import Map, Node, Output, topological
+from topsc.dsl.rewrites import simplify
 from topsc.dsl.saving import Training, plan_saving
 from topsc.dsl.sizes import Values, symbol
 from topsc.runtime import private
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.programs import Guarded, Job, Program, is_layout
+from topsc.runtime.sharding import Sharding, shard
 
 Mask = tuple[bool, ...]
 
@@ -168,6 +170,17 @@ def batched(program: Program, mapped: Mask) -> tuple[Program, str]:
     return program.derived(("batched", mapped), make), count
 
 
+def sharded(program: Program, axes: tuple[int | None, ...]) -> tuple[Program, Sharding] | None:
+    """One rank's program for inputs that are sharded on these axes, unless it would need another rank's elements."""
+
+    def make() -> tuple[Program, Sharding] | None:
+        if (found := shard(program.written, axes, str(len(program.recipe)))) is None:
+            return None
+        return Program(simplify(found.graph), (*program.recipe, ("sharded", axes)), written=found.graph), found
+
+    return program.derived(("sharded", axes), make)
+
+
 def take_step(made: Any, step: Sequence[Any]) -> Any:
     """Follows one step of a recipe, from a program or a derivation."""
     match step:
@@ -182,4 +195,6 @@ def take_step(made: Any, step: Sequence[Any]) -> Any:
             return tangents(made, _mask(present)).program
         case ["batched", mapped]:
             return batched(made, _mask(mapped))[0]
+        case ["sharded", axes] if found := sharded(made, tuple(axes)):
+            return found[0]
     raise ValueError(f"this topsc does not know the step {step!r}; export the program again")

@@ -123,14 +123,14 @@ class Operator:
         given = arguments.named(self.spec, args, kwargs)
         into = [] if out is None else arguments.flat_out(name, out)
         if handler := subclasses.handler_for([*_tensors(given).values(), *into]):
-            return handler(self, given, out)
+            return handler(self, given, None if out is None else into)
         bound = self.bind(given)
         job, count = bound.job, len(bound.order)
         tensors = [*bound.inputs(), *into]
         if out is not None:
             destinations.check(name, job, tensors[:count], into)
             job = job.of(job.program.writing())
-        pack = _packer(name, bound.instance, job)
+        pack = packer(name, bound.instance, job)
         if not is_plain(tensors):
             return pack(transforms.apply(job, tensors, bound.floats), bound.floats)
         if torch.jit.is_tracing():
@@ -222,7 +222,7 @@ def _entry(
     return lambda tensors, floats: pack(run(_arrange(order, tensors, device) + tensors[count:], floats), floats)
 
 
-def _packer(op: str, instance: Instance, job: Job) -> Callable[[Sequence[Tensor], Floats], Any]:
+def packer(op: str, instance: Instance, job: Job) -> Callable[[Sequence[Tensor], Floats], Any]:
     """A function that gives the graph's outputs the form in which the op returns them."""
     results = instance.results
 

@@ -103,6 +103,16 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return vars(base)["apply"].__get__(None, function) if base and "apply" in vars(base) else function.apply
 
 
+def replicates_implicitly() -> bool:
+    """Whether DTensor's `implicit_replication()` is in force."""
+    return find("torch.distributed.tensor:DTensor._op_dispatcher._allow_implicit_replication", False)
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor that a collective will fill, with the wait for it queued. Else the dispatcher would wait."""
+    return getattr(tensor, "trigger_wait", lambda: tensor)()
+
+
 def hint(number: Any) -> Any:
     """The value that a symbolic number has in the call being traced, with no guard on it."""
     value = getattr(getattr(number, "node", None), "hint", None)
@@ -211,7 +221,12 @@ def _interpreting() -> Iterator[None]:
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
-    cast = builder.cast_impl
+    cast, binary = builder.cast_impl, builder.binary_op
+
+    def binary_with_bool_results(left: Any, right: Any, op: Any) -> Any:
+        """Triton gives a comparison its operands' dtype, so that a scalar one is broadcast as numbers."""
+        result = binary(left, right, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     def cast_as_a_gpu_does(value: Any, to: Any) -> Any:
         if value.dtype.scalar == tl.float32 and to.scalar == tl.bfloat16:
@@ -232,6 +247,7 @@ def _interpreting() -> Iterator[None]:
     try:
         options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
         vars(builder).update(cast_impl=cast_as_a_gpu_does, create_assert=check, options=options)
+        vars(builder).update(binary_op=binary_with_bool_results)
         scope.set_attr(triton.JITFunction, "__call__", call)
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, triton.JITFunction):

@@ -1,12 +1,13 @@
-"""The hook for tensor subclasses that need more than the dispatcher gives them, such as sharded tensors."""
+"""Finds the handler for a tensor subclass that needs more than the dispatcher gives it, such as a sharded tensor."""
 
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
-Handler = Callable[[Any, dict[str, Any], Any], Any]
-"""Takes the op, its arguments by name and `out` (or None), and gives what the call returns."""
+Handler = Callable[[Any, dict[str, Any], list[Tensor] | None], Any]
+"""Takes the op, its arguments by name and the tensors of `out` (or None), and gives what the call returns."""
 
 _handlers: dict[str, Callable[[], Handler]] = {}
 
@@ -22,3 +23,6 @@ def handler_for(tensors: Iterable[Tensor]) -> Handler | None:
             if handler := _handlers.get(f"{base.__module__}.{base.__name__}"):
                 return handler()
     return None
+
+
+register("torch.distributed.tensor.DTensor", lambda: importlib.import_module("topsc.runtime.distributed").call)
