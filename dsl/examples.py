@@ -94,9 +94,9 @@ class _Draft:
         if not self.large or self._is_light:
             return False
         before, self._is_light = dict(self.numbers), True
-        for guard in instance.guards:
-            name = guard.left.as_symbol if isinstance(guard, Relation) and guard.op == "==" else None
-            if name and name.name in self.numbers.keys() - self.fixed and guard.right.constant is not None:
+        for guard in (guard for guard in instance.guards if isinstance(guard, Relation)):
+            name = guard.left.as_symbol if guard.op == "==" and guard.right.constant is not None else None
+            if name and name.name in self.numbers.keys() - self.fixed:
                 self.numbers[name.name] = min(self.numbers[name.name], _UNROLLED)
         for shape in (node.shape for node in (*instance.graph.inputs, *(out.node for out in instance.graph.outputs))):
             names = sorted({name.name for extent in shape for name in extent.symbols()})

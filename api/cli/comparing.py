@@ -114,7 +114,8 @@ def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
         if node.dtype.is_float and isinstance(made, Map) and made.op in ("cast", "uniform"):
             made = Map("promote", (made,), carried(node.dtype))
         elif node.dtype.is_float and isinstance(made, Input | Constant | Map):
-            made = type(made)(*made.fields[:-1], carried(node.dtype))
+            fields: Any = (*made.fields[:-1], carried(node.dtype))
+            made = type(made)(*fields)
         new[node] = made
     outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
     return Graph(graph.name, tuple(new[node] for node in graph.inputs), outputs)

@@ -18,10 +18,9 @@ if TYPE_CHECKING:
 
 _SLOW_PROGRAMS = 2000
 _ROWS = 12
-_FLOOR = (
-    "The floor reads each needed input once and writes each result once. Saved statistics and partial sums come on\n"
-    "top, and weigh most at small sizes: topsc explain counts the bytes at a model's sizes."
-)
+_FLOOR = "The floor reads each needed input once, and writes each result once."
+_ABOVE = "Statistics and partial sums come on top, and weigh most at small sizes: topsc explain counts at large ones."
+_NEAR = 1.02
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,15 +43,19 @@ def run(options: argparse.Namespace) -> int:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         why = "" if options.interpret else ", since PyTorch sees no GPU"
         print(f"Running generated kernels in Triton's interpreter{why}. They are planned for {arch}.")
-    failed = []
+    failed: list[str] = []
+    passes: list[Traffic] = []
     for example in examples:
         _refuse_if_too_large(example, memory)
         print(f"\n{terminal.paint(printable(str(example)), 'bold')}", flush=True)
         try:
-            failed += [] if _run(example, device, backend, arch) else [example.spec.name]
+            holds, traffic = _run(example, device, backend, arch)
         except torch.OutOfMemoryError:
             raise UsageError(f"{example.spec.name}: the GPU ran out of memory; give smaller sizes") from None
-    print(f"\n{_FLOOR}")
+        failed += [] if holds else [example.spec.name]
+        passes += traffic
+    is_above = any(each.bytes_read + each.bytes_written > _NEAR * each.floor_bytes for each in passes)
+    print("", _FLOOR, *[_ABOVE] * is_above, sep="\n")
     summary = f"{len(examples) - len(failed)} of {counted(len(examples), 'op')} within the limits of error."
     print(summary + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
     return int(bool(failed))
@@ -67,7 +70,8 @@ def _refuse_if_too_large(example: calls.Example, memory: int) -> None:
         )
 
 
-def _run(example: calls.Example, device: str, backend: str, arch: str) -> bool:
+def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[bool, list[Traffic]]:
+    """Prints both passes. It gives whether all errors are within their limits, and what each pass moves."""
     from topsc.cli.comparing import compare
     from topsc.reports.traffic import of_passes
 
@@ -81,7 +85,7 @@ def _run(example: calls.Example, device: str, backend: str, arch: str) -> bool:
     lines = iter(table([row for each in rows.values() for row in each]))
     for name, each in rows.items():
         print(f"  {name:9} {_summary(traffic.get(name))}", *(f"    {next(lines)}" for _ in each), sep="\n", flush=True)
-    return all(comparison.holds for comparisons in passes.values() for comparison in comparisons)
+    return all(comparison.holds for comparisons in passes.values() for comparison in comparisons), [*traffic.values()]
 
 
 def _summary(traffic: Traffic | None) -> str:

@@ -49,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
 def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
     """The gradient is a function of inputs and cotangents alone: what to save is chosen later."""
     graph = simplify(example.call.instance.graph)
+    title = f"{example.spec.name} after rewrites"
     if "backward" in (options.stage, options.only):
+        title = f"The gradient of {example.spec.name}"
         inputs = zip(graph.inputs, example.call.instance.sources, strict=True)
         wanted = [
             node.name for node, source in inputs if node.dtype.is_float and source.parameter not in example.frozen
@@ -59,7 +61,7 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
         if not graph.outputs:
             print(f"{example.spec.name} has no gradient: no float result depends on a float input", file=sys.stderr)
             return []
-    return [to_tops(graph)]
+    return [f"# {title}, for calls with these ranks and dtypes.\n{to_tops(graph)}"]
 
 
 def _kernels(example: calls.Example, options: argparse.Namespace) -> list[str]:

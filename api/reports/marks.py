@@ -154,7 +154,7 @@ class Tracer:
 
     def _spread(self, marks: Marks, axis: int, extent: int, window: slice) -> Marks:
         self._afford(shape := _with(marks.shape, axis, extent))
-        whole = np.zeros(shape, self.dtype)
+        whole: Marks = np.zeros(shape, self.dtype)
         whole[_along(axis, window)] = marks
         return whole
 

@@ -67,7 +67,8 @@ def _flow(graph: Graph, tracer: Tracer) -> Flow:
     reached = tracer.backward(seeds)
     direct = tracer.backward(seeds, stop=lambda node: isinstance(node, Reduce))
     # What only some repeats of an element go through, as a row's mean does, must not set that element apart.
-    cuts = {node: 1 << (count + i) for i, node in enumerate(n for n in graph.nodes() if isinstance(n, Slice))}
+    slices: list[Node] = [node for node in graph.nodes() if isinstance(node, Slice)]
+    cuts = {node: 1 << (count + i) for i, node in enumerate(slices)}
     through = tracer.backward([(node, tracer.uniform(node, 0)) for node in roots], np.bitwise_and, cuts)
 
     inputs: list[Divided] = []
