@@ -82,7 +82,21 @@ def resources(compiled: Any) -> Resources:
             _read_cubin(compiled, triton.knobs.nvidia.cuobjdump, "-res-usage"),
             (r"REG:(\d+)", r"STACK:(\d+)"),
         )
-    return Resources(*(max(map(int, re.findall(field, report))) for field in fields))
+    registers, stack = (max(map(int, re.findall(field, report))) for field in fields)
+    return Resources(registers, _spilt(compiled) if stack and "ptx" in compiled.asm else stack)
+
+
+def _spilt(compiled: Any) -> int:
+    """A stack may also be a library function's own array, as in `sin`, and only the assembler tells the two apart."""
+    chip = re.findall(r"\.target (\w+)", compiled.asm["ptx"])[0]
+    with tempfile.TemporaryDirectory(prefix="topsc-") as folder:
+        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
+        options = ["-v", f"--gpu-name={chip}", *["--fmad=false"] * (not compiled.metadata.enable_fp_fusion)]
+        for tool in (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.ptxas_blackwell):  # the older may refuse the PTX
+            done = subprocess.run([tool.path, *options, "kernel.ptx"], cwd=folder, capture_output=True, text=True)
+            if not done.returncode:
+                return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
+    raise BackendError(f"ptxas could not assemble the kernel {compiled.name}: {done.stderr.strip()}")
 
 
 def machine_code(compiled: Any) -> str:
