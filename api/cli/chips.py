@@ -6,17 +6,21 @@ import argparse
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from topsc.cli.calls import Example
 from topsc.cli.errors import UsageError
+from topsc.codegen.target import TARGETS
+from topsc.runtime import cache
 
 if TYPE_CHECKING:
     from topsc.inspection import Inspection
 
 DEFAULT = "sm_90"
 _NVIDIA = {70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121}
-_AMD = r"gfx(908|90a|942|950|1[012][0-5][0-9])"
+_AMD = r"gfx(908|90a|942|950|103[0-6]|110[0-3]|115[0-3]|120[01]|1250)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +40,31 @@ def _arch(text: str) -> str:
     return text
 
 
+@contextmanager
+def compiling_for(arch: str) -> Iterator[None]:
+    """Enter it before triton is imported, which cannot compile if it finds TRITON_INTERPRET set."""
+    interpret = os.environ.pop("TRITON_INTERPRET", None)
+    from triton.errors import TritonError
+
+    try:
+        yield
+    except (TritonError, RuntimeError) as error:
+        if arch in TARGETS:  # for these, a failure is topsc's own fault, and the traceback belongs in a report
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"the installed Triton cannot compile this for {arch}: {cause}") from None
+    finally:
+        os.environ.update({} if interpret is None else {"TRITON_INTERPRET": interpret})
+
+
 def inspect(example: Example, arch: str) -> Inspection:
     """The launches of both passes, with a gradient for every float input that is not frozen."""
     if os.environ.get("TOPSC_BACKEND", "") not in ("", "triton", "interpret", "torch"):
         raise UsageError(f"TOPSC_BACKEND must be triton, interpret or torch, not {os.environ['TOPSC_BACKEND']!r}")
+    try:
+        cache.limit()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     if largest_tensor(example) >= 2**59:
         raise UsageError(f"{example}: these sizes make a tensor too large to address")
     from topsc import inspection

@@ -30,9 +30,10 @@ def run(options: argparse.Namespace) -> int:
     if options.html not in (None, "-") and not options.force and _holds_something_else(options.html, page.MARK):
         raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
     subjects = []
-    for example in examples:
-        found = chips.inspect(example, options.arch)
-        subjects.append(page.Subject(report.gather(str(example), found), found))
+    with chips.compiling_for(options.arch):
+        for example in examples:
+            found = chips.inspect(example, options.arch)
+            subjects.append(page.Subject(report.gather(str(example), found), found))
     reports = [subject.report for subject in subjects]
     if options.html is not None:
         html = page.render(os.path.basename(examples[0].spec.span.source.name), subjects)

@@ -31,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     examples = calls.frozen(calls.examples(options), options.no_grad)
+    interpret = options.interpret or os.environ.get("TRITON_INTERPRET") == "1"
     import torch
 
-    if torch.cuda.is_available() and not options.interpret:
+    if torch.cuda.is_available() and not interpret:
         chip = torch.cuda.get_device_properties(torch.cuda.current_device())
         device, backend, memory = "cuda", "triton", chip.total_memory
         arch = chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         device, backend, arch = "cpu", "interpret", chips.DEFAULT
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        why = "" if options.interpret else ", since PyTorch sees no GPU"
+        why = "" if interpret else ", since PyTorch sees no GPU"
         print(f"Running generated kernels in Triton's interpreter{why}. They are planned for {arch}.")
     failed: list[str] = []
     passes: list[Traffic] = []

@@ -41,7 +41,11 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"a kernel for {options.arch} has no PTX\nhint: --stage sass prints its assembly")
     parts = []
     for example in calls.frozen(calls.examples(options, large=True), options.no_grad):
-        parts += _graphs(example, options) if language == "tops" else _kernels(example, options)
+        if language == "tops":
+            parts += _graphs(example, options)
+        else:
+            with chips.compiling_for(options.arch):
+                parts += _kernels(example, options)
     print(terminal.highlighted("\n".join(part.strip("\n") + "\n" for part in parts), language), end="")
     return 0
 

@@ -181,8 +181,24 @@ def test_cache_clear_removes_only_topscs_own_files(tmp_path, monkeypatch):
     assert Path("mlp.tops").exists()
 
 
-def test_a_bad_cache_limit_is_bad_usage(monkeypatch):
+def test_kernels_compile_even_if_the_shell_asks_triton_to_interpret():
+    command = [sys.executable, "-m", "topsc", "show", "mlp.tops", "join", "--stage", "ptx"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "1"})
+    assert ".target sm_90" in done.stdout, done.stderr
+
+
+def test_a_chip_that_triton_cannot_compile_for_is_bad_usage(monkeypatch):
+    def refuse(*arguments, **options):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr("topsc.runtime.binaries.ahead_of_time", refuse)
+    outcome = topsc("explain", "mlp.tops", "join", "--arch", "gfx1250")
+    assert (outcome.status, "cannot compile this for gfx1250" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("line", ["cache info", "explain mlp.tops"])
+def test_a_bad_cache_limit_is_bad_usage(monkeypatch, line):
     monkeypatch.setenv("TOPSC_CACHE_MB", "plenty")
-    outcome = topsc("cache", "info")
+    outcome = topsc(*line.split())
     assert outcome.status == 2
     assert "TOPSC_CACHE_MB" in outcome.err
