@@ -39,6 +39,7 @@ class TopsLexer(RegexLexer):
             (words((*_KINDS, *(dtype.name for dtype in DType)), suffix=r"\b(?!=[^=])"), Keyword.Type),
             (_NAME, Name),
             (r"\.\.\.", Keyword.Constant),
+            (r"0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+", Number),
             (rf"(?:{_DIGITS}(?:\.(?!\.\.)(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?", Number),
             (r"->|\*\*|//|[<>=!]=|[-+*/%&|^~<>=]", Operator),
             (r"[()\[\]{},:.;]", Punctuation),

@@ -126,7 +126,7 @@ def test_a_notebook_shows_ops_as_their_source_and_an_inspection_as_the_page():
     assert "swiglu_backward" in html.unescape(inner) and "<img" not in html.unescape(inner)
 
 
-SAMPLE = 'import "a.tops"\nop f(op: bf16[..., N]) { require N > 1e-3; return sum(op, dtype=1) if true else op } # end\n'
+SAMPLE = 'import "a.tops"\nop f(op: bf16[..., N]) { require N > 1e-3; return sum(op, dtype=0xF) if true else 1} # end\n'
 EXPECTED = {
     "import": (Keyword, "keyword"),
     '"a.tops"': (String, "string"),
@@ -136,6 +136,7 @@ EXPECTED = {
     "require": (Keyword, "keyword"),
     ">": (Operator, "keyword.operator"),
     "1e-3": (Number, "constant.numeric"),
+    "0xF": (Number, "constant.numeric"),
     ";": (Punctuation, "punctuation"),
     "sum": (Name.Function, "support.function"),
     "dtype": (Name, "variable"),
