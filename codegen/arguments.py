@@ -116,7 +116,8 @@ class Arguments:
         return Code(argument.name)
 
     def real(self, number: Number, wide: bool) -> Code:
-        return Code(self._get("float", (number,), _number_name(number), wide).name, weak=True)
+        hint = _number_name(number) + "_float" * isinstance(number, Size)
+        return Code(self._get("float", (number,), hint, wide).name, weak=True)
 
     def block(self, dim: Dim, length: int) -> str:
         return self._get("block", (length,), f"BLOCK_{self.labels[dim].upper()}", key=dim).name

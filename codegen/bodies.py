@@ -123,6 +123,7 @@ class Body:
         """The accesses that move most of the bytes: not weights, per-row values or partial results."""
         outer = {dim for dim in self.dims if dim.outer}
         has_rows = any(sweep for task in self.tasks if task.reduces for sweep, _ in task.terms)
+        has_rows |= any(set(self.spanned(read)) > outer for read in self.reads)
         stores = [task.write for task in self.tasks if task.write and not task.reduces]
         accesses: list[Access] = [*self.reads, *stores]
         spans = ((access, set(self.spanned(access))) for access in accesses)

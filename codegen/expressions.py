@@ -12,7 +12,7 @@ from topsc.codegen.bodies import Access, Dim, Read, Total, Way, Write
 from topsc.codegen.indices import Choice, Div, Guard, Index, Lookup, Mod, Term, Var
 from topsc.codegen.loops import LoopWriter
 from topsc.codegen.scalars import Apply, Holds, Literal, Position, Scalar, ordered
-from topsc.codegen.sheet import ATOM, SUM, Axis, Code, Sheet, call, chain, infix, shape_of, together
+from topsc.codegen.sheet import ATOM, SUM, Axis, Code, Sheet, call, chain, infix, permuted, shape_of, together, widened
 from topsc.dsl.dtypes import DType
 from topsc.dsl.reals import FloatSymbol, Formula, Number, evaluate
 from topsc.dsl.sizes import Size
@@ -26,17 +26,6 @@ def _is_known(number: Number) -> bool:
     if isinstance(number, Formula):
         return all(map(_is_known, number.args))
     return number.constant is not None if isinstance(number, Size) else not isinstance(number, FloatSymbol)
-
-
-def widened(code: Code, axes: tuple[Axis, ...]) -> Code:
-    """A value that really has these axes, where broadcasting would not give it them."""
-    if code.axes == axes:
-        return code
-    missing = code.axes and len(code.axes) < len(axes)
-    subscript = f"[{', '.join(':' if axis in code.axes else 'None' for axis in axes)}]" if missing else ""
-    return Code(
-        f"tl.broadcast_to({code.at(ATOM) if missing else code.text}{subscript}, {shape_of(axes)})", axes, code.depth
-    )
 
 
 class ExpressionWriter:
@@ -61,7 +50,7 @@ class ExpressionWriter:
     def prefetch(self, roots: list[Scalar]) -> None:
         """Issues the loads that can be made now, so that they are in flight together."""
         waiting: set[Scalar] = set()
-        for value in ordered(roots):
+        for value in () if self.loops.tiling.lean else ordered(roots):
             if (isinstance(value, Total) and not self.sheet.find(value)) or not waiting.isdisjoint(value.operands):
                 waiting.add(value)
             elif isinstance(value, Read) and self.loops.reaches(value.vars):
@@ -200,17 +189,16 @@ class ExpressionWriter:
         return chain("+", self._summands(index)) or Code("0", weak=True)
 
     def _interleaved(self, access: Access) -> tuple[Dim, int] | None:
-        """The lane of an interleaving, if it is the last axis of the tile, where a reshape can take it apart."""
+        """The lane of an interleaving, if a tile has it as an axis."""
         lane = self.body.lane(access)
         if access.ways == 1 or lane is None or not self.loops.tiling.is_tiled(lane):
             return None
-        variables = access.address.vars.union(*(test.index.vars for test in access.guard))
-        return (
-            (lane, access.ways) if self.loops.axes(self.loops.dims_of(variables))[-1] == self.loops.axis(lane) else None
-        )
+        return lane, access.ways
 
-    def locate(self, access: Access, more: list[Code], tests: list[Code]) -> tuple[Code, Code | None]:
-        """An access's pointers, moved on by `more`, and its mask, narrowed by `tests`."""
+    def locate(
+        self, access: Access, more: list[Code], tests: list[Code], repeats: tuple[Axis, ...] = ()
+    ) -> tuple[Code, Code | None]:
+        """An access's pointers, moved on by `more` and repeated along some axes, and its mask, narrowed by `tests`."""
         name = self.arguments.buffers[access.slot][0].name
         parts = [self.arguments.pointer(access.slot)]
         for part in [*more, *self._summands(access.address, self._interleaved(access))]:
@@ -221,14 +209,14 @@ class ExpressionWriter:
         pointers = chain("+", parts)
         assert pointers is not None
         _, axes, _ = together([pointers, *tests])
-        if pointers.axes != axes:
-            pointers = infix(pointers, "+", Code(f"tl.zeros({shape_of(axes)}, tl.int32)", axes))
-        return pointers, self.loops.mask(axes, *tests)
+        mask, everything = self.loops.mask(axes, *tests), tuple(sorted({*axes, *repeats}))
+        return widened(pointers, everything), mask and mask.over(everything)
 
     def _read(self, read: Read) -> Code:
         def load(*more: Code) -> Code:
-            pointers, mask = self.locate(read, list(more), [])
-            return call("tl.load", pointers, *filter(None, [mask]))
+            pointers, mask = self.locate(read, list(more), [], self.loops.axes(self.loops.tiling.repeats(read)))
+            loaded = call("tl.load", pointers, *filter(None, [mask]))
+            return replace(loaded, depth=self.sheet.depth) if self.loops.tiling.lean else loaded
 
         if read.ways == 1:
             return load()
@@ -249,6 +237,7 @@ class ExpressionWriter:
             if read.ways == 4:
                 even, odd = (self.sheet.unpack(hints[at::2], call("tl.split", half)) for at, half in enumerate(parts))
                 parts = [even[0], odd[0], even[1], odd[1]]
+            parts = [self.sheet.define(part.text, permuted(part, tuple(sorted(axes)))) for part in parts]
         for which, part in enumerate(parts):
             self.sheet.keep(("way", read, which), part)
         return whole
@@ -259,8 +248,9 @@ class ExpressionWriter:
         """The lines that store values, one for each way."""
         values = [strong(value, write.dtype) for value in values]
         if (lane := self._interleaved(write)) is not None:
-            axes = self.loops.axes(self.loops.dims_of(write.address.vars))
-            full = [widened(value, axes) for value in values]
+            tile = self.loops.axes(self.loops.dims_of(write.address.vars))
+            axes = tuple(sorted(tile, key=lambda axis: axis == self.loops.axis(lane[0])))
+            full = [permuted(widened(value, tile), axes) for value in values]
             if write.ways == 4:
                 full = [call("tl.join", full[0], full[2]), call("tl.join", full[1], full[3])]
             joined = self.sheet.define("joined", call("tl.join", *full))

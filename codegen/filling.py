@@ -110,6 +110,7 @@ class _Splitter:
                 indices += [self._address(value), *(test.index for test in value.guard)]
 
         has_rows = any(piece.reduces and program.row(piece, segment) for piece, segment in work)
+        has_rows |= any(load.vars > set(program.outer) for load in self.loads)
         data: list[Index] = []
         for piece, segment in work:
             if program.row(piece, segment) or not has_rows:
@@ -146,7 +147,7 @@ class _Splitter:
         alike: dict[Hashable, dict[Size, Load | Piece]] = {}
         for access, tensor, guard in accesses:
             address = self._address(access)
-            alike.setdefault((tensor, Index(address.terms), guard), {})[address.offset] = access
+            alike.setdefault((tensor, Index(address.terms), guard), {})[self.memory.pinned(address.offset)] = access
         runs = []
         for offsets in alike.values():
             first = next(iter(offsets.values()))

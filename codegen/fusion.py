@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
+from topsc.codegen.forms import COLUMNS
 from topsc.codegen.indices import Var
 from topsc.codegen.memory import Region
 from topsc.codegen.pieces import Cutter, Piece, Segment, major, volume
@@ -16,7 +17,6 @@ from topsc.dsl.sizes import ONE, Size, minimum, total
 
 MOST_MEMBERS = 32
 SHORT_LOOP = 16  # a broadcast axis up to this long is a loop of stores
-KEPT_LANES = 64  # how many neighbouring columns a program takes when it reduces down them
 
 Pairing = dict[Var, Var]
 """From a newcomer's variables to a program's."""
@@ -111,7 +111,7 @@ class Fuser:
     def _suits_one_program(self, outer: Iterable[Var], row: Size, lane: Var | None) -> bool:
         """Whether a program can take a whole row: it is short, or there are rows enough to fill the chip."""
         outer = tuple(outer)
-        lanes = minimum(lane.extent, KEPT_LANES) if lane is not None and lane in outer else ONE
+        lanes = minimum(lane.extent, COLUMNS) if lane is not None and lane in outer else ONE
         short = self.facts.at_most(row * lanes, 4 * self.target.row)
         return short or self.facts.at_most(lanes * self.target.processors, volume(outer))
 
@@ -216,7 +216,7 @@ class Fuser:
         gone = [var for var in segment.axes if var not in anchor]
         if not kept or self.facts.at_most(volume(kept + gone), self.target.row):
             return True
-        return bool(gone) and self.facts.at_most(KEPT_LANES, volume(gone))
+        return bool(gone) and self.facts.at_most(COLUMNS, volume(gone))
 
     def _can_spread(self, program: Program) -> bool:
         if any(member.partials for member in program.members):
@@ -285,8 +285,11 @@ class Fuser:
         return replace(renamed, segments=tuple(segments))
 
     def _enter(self, program: Program, member: Member) -> None:
-        program.members.append(member)
         piece = member.piece
+        if twin := next((other for other in program.members if _share_a_total(other, member)), None):
+            program.members.remove(twin)
+            member = Member(replace(piece, segments=twin.piece.segments + piece.segments), member.partials)
+        program.members.append(member)
         for segment in piece.segments:
             for region in self._shared(piece, segment):
                 known = self._readers.get(region.key)
@@ -302,6 +305,13 @@ def is_resident(program: Program, member: Member) -> bool:
     piece = member.piece
     zeroes = piece.op == "add" or not (piece.reduces or piece.segments[0].value.loads)
     return not member.partials and not zeroes and set(piece.axes) == set(program.outer)
+
+
+def _share_a_total(a: Member, b: Member) -> bool:
+    """Whether two segments of one column run over the same loops, so that one running total serves both."""
+    segments = a.piece.segments + b.piece.segments
+    alike = a.partials is not None and a.partials is b.partials and a.piece.axes == b.piece.axes
+    return alike and len(segments) <= MOST_MEMBERS // 4 and len({frozenset(s.axes) for s in segments}) == 1
 
 
 def _anchor(host: Host) -> set[Var]:

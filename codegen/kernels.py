@@ -50,6 +50,25 @@ def _wrapped(head: str, items: list[str], tail: str) -> list[str]:
     return [head, *("    " + row.replace("\0", " ") for row in rows), tail]
 
 
+def _folded(line: Line) -> list[Line]:
+    """A long statement, with what its largest pair of brackets holds on lines of its own."""
+    text, pairs, commas, depth, start = line.text, [], [], 0, 0
+    if len(text) <= WIDTH or text.lstrip().startswith(("#", '"')):
+        return [line]
+    for at, letter in enumerate(text):
+        start = at if not depth else start
+        depth += (letter in "([") - (letter in ")]")
+        pairs += [(start, at)] * (letter == ")" and not depth)
+        commas += [at] * (letter == "," and depth == 1)
+    first, last = max(pairs, key=lambda pair: pair[1] - pair[0], default=(0, 0))
+    if last - first < len(text) - WIDTH + 4:
+        return [line]
+    indent = " " * (len(text) - len(text.lstrip()))
+    cuts = [first, *(at for at in commas if first < at < last and len(indent) + last - first > WIDTH - 4), last - 1]
+    rows = [f"{indent}    {text[a + 1 : b + 1].strip()}" for a, b in pairwise(cuts)]
+    return [replace(line, text=row) for row in (text[: first + 1], *rows, indent + text[last:])]
+
+
 def _declaration(name: str, is_block: bool, is_double: bool) -> str:
     return name + (": tl.constexpr" if is_block else ": tl.float64" if is_double else "")
 
@@ -57,7 +76,7 @@ def _declaration(name: str, is_block: bool, is_double: bool) -> str:
 def _definition(name: str, parameters: list[str], doc: str, body: list[Line]) -> list[Line]:
     head = ["@triton.jit", *_wrapped(f"def {name}(", parameters, "):")]
     rows = textwrap.wrap(f'"""{printable(doc).rstrip(".")}."""', WIDTH - 4, break_long_words=False)
-    return [*map(Line, head), *(line.indented() for line in (*map(Line, rows), *body))]
+    return [*map(Line, head), *(row for line in (*map(Line, rows), *body) for row in _folded(line.indented()))]
 
 
 class _Assembler:

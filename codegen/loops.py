@@ -27,8 +27,9 @@ class LoopWriter:
             arguments.labels[dim] = default if len(dim.vars) > 1 else arguments.labels[dim.vars[0]]
 
     def axis(self, dim: Dim, ways: int = 1) -> Axis:
-        length = self.arguments.block(dim, self.tiling.blocks[dim])
-        return Axis(self.dims.index(dim), length if ways == 1 else f"{ways} * {length}")
+        """An interleaving comes after all other axes, where a reshape can take it apart."""
+        length, position = self.arguments.block(dim, self.tiling.blocks[dim]), self.dims.index(dim)
+        return Axis(position, length) if ways == 1 else Axis(position + ways * len(self.dims), f"{ways} * {length}")
 
     def axes(self, dims: Iterable[Dim]) -> tuple[Axis, ...]:
         return tuple(sorted(self.axis(dim) for dim in dims if self.tiling.is_tiled(dim)))
@@ -76,7 +77,7 @@ class LoopWriter:
                 self._introduce(dim)
 
     @contextmanager
-    def loop(self, dims: Sweep, shared: bool = False) -> Iterator[None]:
+    def loop(self, dims: Sweep, shared: bool = False, backwards: bool = False) -> Iterator[None]:
         """One loop over all blocks of these dims; if `shared`, over every `parts`-th. (`range` fails to interpret.)"""
         sheet = self.sheet
         end = chain("*", map(self.count, dims))
@@ -91,7 +92,11 @@ class LoopWriter:
         sheet.open()
         self._deal(Code(counter, depth=sheet.depth), dims)
         yield
-        sheet.close([f"{counter} = {first}", f"while {counter} < {end.text}:"], f"{counter} += {step}")
+        if backwards:
+            last = f"tl.full([], {end.text} - 1, tl.int64)" if self.arguments.wide and end.weak else f"{end.text} - 1"
+            sheet.close([f"{counter} = {last}", f"while {counter} >= 0:"], f"{counter} -= 1")
+        else:
+            sheet.close([f"{counter} = {first}", f"while {counter} < {end.text}:"], f"{counter} += {step}")
 
     def index(self, dim: Dim, ways: int = 1) -> Code:
         """A dim's indices; with `ways`, those of an interleaving that many times as long."""
@@ -128,9 +133,8 @@ class LoopWriter:
         """Which elements of a tile with these axes exist, and pass the tests in `more`."""
         lives: list[Code] = []
         for axis in sorted(axes):
-            dim = self.dims[axis.position]
-            ways = 1 if axis == self.axis(dim) else int(axis.length.split()[0])
-            lives += filter(None, [self.live(dim, ways)])
+            ways, position = divmod(axis.position, len(self.dims))
+            lives += filter(None, [self.live(self.dims[position], ways or 1)])
         mask = chain("&", [*lives, *more])
         return mask and self.sheet.define("wanted" if more else "live", mask)
 

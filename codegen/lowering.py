@@ -249,4 +249,14 @@ def _apply(node: Map, values: list[Scalar]) -> Scalar:
         case "add" if any(map(_is_zero, values)) and any(isinstance(arg, Pad | Map) for arg in node.args):
             # The gaps of a pad are absent gradients, not numbers to add.
             return values[1] if _is_zero(values[0]) else values[0]
-    return Apply(node.op, tuple(convert(value, value.dtype.wide) for value in values), node.dtype.wide)
+    return _without_negation(node.op, [convert(value, value.dtype.wide) for value in values], node.dtype.wide)
+
+
+def _without_negation(op: str, args: list[Scalar], dtype: DType) -> Scalar:
+    """a + -b * c = a - b * c, which a cut through a concat lays bare."""
+    match op, args:
+        case ("mul", [Apply("neg", (a,)), b]) | ("mul", [a, Apply("neg", (b,))]):
+            return Apply("neg", (Apply("mul", (a, b), dtype),), dtype)
+        case ("add", [a, Apply("neg", (b,))]) | ("add", [Apply("neg", (b,)), a]):
+            return Apply("sub", (a, b), dtype)
+    return Apply(op, tuple(args), dtype)

@@ -11,7 +11,7 @@ from topsc.codegen.plan import Buffer, View
 from topsc.codegen.ranges import row_major
 from topsc.dsl.facts import Facts
 from topsc.dsl.graph import Node
-from topsc.dsl.sizes import ZERO, Size
+from topsc.dsl.sizes import ZERO, Size, Symbol, size
 
 WAYS = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
 
@@ -34,6 +34,7 @@ class Memory:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.views: dict[Node, View] = {}
+        self._pinned: dict[Symbol, Size] = {}
         self._addresses: dict[tuple[Node, Place], Index] = {}
         self._regions: dict[tuple[Node, Place, bool], Region] = {}
 
@@ -54,7 +55,15 @@ class Memory:
     def ways(self, step: Size) -> int | None:
         """The step as a number, if it is one of `WAYS`."""
         number = self.facts.peek(step)
-        return number if number in WAYS and self.facts.equal(step, number) else None
+        if number not in WAYS or not self.facts.equal(step, number):
+            return None
+        if (name := step.as_symbol) is not None:
+            self._pinned[name] = size(number)
+        return number
+
+    def pinned(self, offset: Size) -> Size:
+        """An offset, with a number for each symbol that `ways` has fixed."""
+        return offset.substitute(self._pinned) if self._pinned else offset
 
     def lane(self, address: Index, among: Iterable[Var]) -> Var | None:
         """The variable along which an address runs through memory element by element, or in an interleaving."""
@@ -81,6 +90,7 @@ class Memory:
             offset = index.offset
             if loose and stride == 1 and all(step != 1 for _, step in terms):
                 ways = next(filter(None, map(self.ways, [step for _, step in terms] or [extent])), None)
+                offset = self.pinned(offset) if ways else offset
                 offset -= int(dict(offset.terms).get((), 0)) % (ways or 1)
             variables_here = [var for var, _ in terms if isinstance(var, Var)]
             key.append((offset, tuple((index.terms[var], var.extent) for var in variables_here)))

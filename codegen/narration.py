@@ -8,7 +8,7 @@ from topsc.codegen.bodies import Dim
 from topsc.codegen.fusion import Program
 from topsc.codegen.memory import Memory
 from topsc.codegen.tiling import Group, Tiling
-from topsc.dsl.graph import Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.graph import Graph, Input, Map, Node, Origin, Permute, Reduce, Reshape, Scatter
 
 MOST_NAMES = 4
 
@@ -16,6 +16,19 @@ MOST_NAMES = 4
 def _listed(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
     return ", ".join(names) if len(names) <= MOST_NAMES else f"{', '.join(names[: MOST_NAMES - 1])} and more"
+
+
+def with_inherited_names(graph: Graph) -> dict[Node, Origin]:
+    """The graph's origins, in which a reduction that is only moved into a named value, or a result, has that name."""
+    origins = dict(graph.origins)
+    named = [(output.node, output.name) for output in graph.outputs]
+    for node, name in [*named, *((node, origin.name) for node, origin in graph.origins.items() if origin.name)]:
+        while isinstance(node, Reshape | Permute) or (isinstance(node, Map) and node.op in ("cast", "promote")):
+            node = node.operands[0]
+        origin = origins.get(node, Origin(None, None))
+        if isinstance(node, Reduce | Scatter) and not origin.name:
+            origins[node] = Origin(name, origin.span)
+    return origins
 
 
 class Narrator:
@@ -26,9 +39,12 @@ class Narrator:
         origin = self.origins.get(node)
         if origin and origin.name:
             return origin.name
-        return (
-            f"{node.op}_value" if isinstance(node, Reduce) else "scattered" if isinstance(node, Scatter) else "staged"
-        )
+        kind = node.op if isinstance(node, Reduce) else "scattered" if isinstance(node, Scatter) else "staged"
+        while node.operands and not (origin and origin.name):
+            node = node.operands[0]
+            origin = self.origins.get(node)
+        stem = origin.name if origin and origin.name else node.name if isinstance(node, Input) else "row"
+        return f"{stem.partition(':')[0]}_{kind}"
 
     def doc(self, group: Group) -> str:
         written = [at for at, task in enumerate(group.body.tasks) if task.write]

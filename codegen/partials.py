@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from topsc.codegen.filling import Hole
+from topsc.codegen.forms import apply, divided, shifted_exp
 from topsc.codegen.fusion import Member, Partials
 from topsc.codegen.indices import ORIGIN, index_of
 from topsc.codegen.lowering import held_as
@@ -13,7 +14,6 @@ from topsc.codegen.pieces import Piece, Segment, reducing, volume
 from topsc.codegen.plan import Buffer, View
 from topsc.codegen.ranges import row_major
 from topsc.codegen.reductions import FIELDS
-from topsc.codegen.staging import apply, divided, shifted_exp
 from topsc.codegen.tiling import Tiling
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Broadcast, Input, Node, Reduce, Slice, topological

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from topsc.codegen.indices import ORIGIN, Guard, Index, Place, Var, index_of
+from topsc.codegen.indices import ORIGIN, Guard, Index, Place, Term, Var, index_of
 from topsc.codegen.lowering import Lowering, replaced
 from topsc.codegen.memory import Memory
 from topsc.codegen.ranges import Cut, Factor, unroll
@@ -188,6 +188,10 @@ class Cutter:
         if isinstance(piece.target, Scatter) and piece.op == "add":
             self.lowering.lower(piece.target.index, segment.place, demanding)
         value = self.lowering.lower(segment.node, segment.place, demanding, inside=segment.node is piece.target)
+        # Indices were simplified as if no loop were empty, and a load is made outside the loops that it does not use.
+        skipped = (var for var in piece.axes + segment.axes if any(var not in load.vars for load in value.loads))
+        if any(self.memory.facts.at_most(var.extent, 0) for var in skipped):
+            value = Literal(0, value.dtype.wide)
         if demanding:
             self._demand_interleaving(piece, segment, value)
         return replace(segment, value=value)
@@ -200,15 +204,29 @@ class Cutter:
         return replace(piece, segments=tuple(segments))
 
     def _demand_interleaving(self, piece: Piece, segment: Segment, value: Scalar) -> None:
-        """Unrolls a loop of 2 or 4 that is innermost for one tensor and not for another, into an interleaving."""
+        """Unrolls a loop of 2 or 4 into an interleaving, if tensors part ways at it or just outside it."""
         for var in piece.axes + segment.axes:
             if self.memory.facts.peek(var.extent) not in (2, 4) or len(piece.axes + segment.axes) == 1:
                 continue
-            steps = [self.memory.address(load.tensor, load.place).step(var) for load in major(value.loads)]
+            if piece.reduces and var in piece.axes and var.extent.constant is None:
+                continue  # what reads the reduction could not be cut to match
+            addresses = [self.memory.address(load.tensor, load.place) for load in major(value.loads)]
             if piece.op == "store":
-                steps.append(self.memory.address(piece.target, piece.place).step(var))
-            if 1 in steps and any(step != 1 for step in steps) and (ways := self.memory.ways(var.extent)):
+                addresses.append(self.memory.address(piece.target, piece.place))
+            innermost = {self._is_innermost(var, address) for address in addresses}
+            next_ones = {self._next_outer(var, address) for address in addresses}
+            parting = len(innermost) > 1 or (innermost == {True} and len(next_ones) > 1 and None not in next_ones)
+            if parting and (ways := self.memory.ways(var.extent)):
                 raise unroll(var, ways)
+
+    def _next_outer(self, var: Var, address: Index) -> Term | None:
+        """The loop that goes on in memory where this one ends."""
+        return next((term for term, step in address.terms.items() if step == address.step(var) * var.extent), None)
+
+    def _is_innermost(self, var: Var, address: Index) -> bool:
+        """Whether a loop walks neighbours, or the pairs that an unrolled loop of 2 has left."""
+        step, peek = address.step(var), self.memory.facts.peek
+        return step == 1 or (peek(step) == peek(var.extent) == 2 and 1 not in address.terms.values())
 
 
 def major(loads: tuple[Load, ...]) -> list[Load]:

@@ -7,25 +7,26 @@ from dataclasses import replace
 from topsc.codegen.alignment import align
 from topsc.codegen.bodies import Access, Body
 from topsc.codegen.filling import Filling, separate
+from topsc.codegen.forms import broadcast_back, choose_forms, filled
 from topsc.codegen.fusion import Fuser, Program
 from topsc.codegen.kernels import assemble
 from topsc.codegen.layouts import place
 from topsc.codegen.lowering import Lowering, MustStore
 from topsc.codegen.memory import Memory, whole
-from topsc.codegen.narration import Narrator
+from topsc.codegen.narration import Narrator, with_inherited_names
 from topsc.codegen.partials import Storeroom, finishing, lay_out
 from topsc.codegen.pieces import Cutter, Piece, copying, reducing, scattering
 from topsc.codegen.plan import Buffer, Launch, Plan
 from topsc.codegen.refinement import refine
 from topsc.codegen.sheet import Names, identifier
 from topsc.codegen.stages import Function, write_body
-from topsc.codegen.staging import FEW_PARTS, choose_forms, compares_with_extremes, filled, heavy_nodes
+from topsc.codegen.staging import FEW_PARTS, compares_with_extremes, heavy_nodes
 from topsc.codegen.target import Target
 from topsc.codegen.tiling import Group, Tiler, Tiling
 from topsc.codegen.traffic import Traffic
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
-from topsc.dsl.graph import Broadcast, Concat, Graph, Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
 from topsc.dsl.sizes import ONE, Size, product
 
 
@@ -54,15 +55,6 @@ def plan(
             stored.add(demand.node)
 
 
-def _broadcast_back(nodes: list[Node]) -> set[Node]:
-    """The values that some broadcast depends on: a reduction among them is followed by another sweep of the data."""
-    found: set[Node] = set()
-    for node in reversed(nodes):
-        if node in found or isinstance(node, Broadcast):
-            found.update(node.operands)
-    return found
-
-
 class _Planner:
     def __init__(
         self,
@@ -78,13 +70,13 @@ class _Planner:
         self.memory = memory = Memory(facts)
         self.scratch: list[Buffer] = []
         self.names = Names()
-        self.origins = dict(graph.origins)
+        self.origins = with_inherited_names(graph)
         self.lowering = Lowering(facts, stored, self.origins)
         nodes = graph.nodes()
         parts = sum(len(node.parts) for node in nodes if isinstance(node, Concat) and len(node.parts) > FEW_PARTS)
         self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts)
         self.available: set[Node] = set(graph.inputs)
-        self.reused = _broadcast_back(nodes) | stored
+        self.reused = broadcast_back(nodes) | stored
         for node, buffer in zip(graph.inputs, inputs, strict=True):
             memory.views[node] = whole(buffer)
             self.names.take(buffer.name)
@@ -136,8 +128,11 @@ class _Planner:
             waiting = blocked.union(fuser.fuse([p for p in self.pending if p not in blocked], self.reused))
             assert len(waiting) < len(self.pending), "the first piece that is left depends on nothing else that is"
             later = {source for piece in waiting for source in piece.sources}
-            launch, room = self._launch(fuser, later, len(launches))
-            launches.append(launch)
+            written = self._written(fuser.programs, later)
+            room = Storeroom()
+            if written or fuser.partials:  # else all that was ready is parts of values that nothing reads
+                launch, room = self._launch(fuser, written, len(launches))
+                launches.append(launch)
             self._advance(waiting, room)
         return launches
 
@@ -169,9 +164,8 @@ class _Planner:
                     self.scratch.append(self.memory.allocate(target, self.names.take(self.narrator.name(target))))
         return written
 
-    def _launch(self, fuser: Fuser, later: set[Node], number: int) -> tuple[Launch, Storeroom]:
+    def _launch(self, fuser: Fuser, written: set[Node], number: int) -> tuple[Launch, Storeroom]:
         facts, target = self.facts, self.target
-        written = self._written(fuser.programs, later)
         groups: dict[Body, Group] = {}
         for program in fuser.programs:
             body, filling = separate(program, self.memory, written, self.lowering.origins)
@@ -192,8 +186,8 @@ class _Planner:
         options: dict[str, int | bool] = {"num_warps": max(1, warps * 32 // target.warp_size)}
         if self.exact:  # a product that one kernel fuses into a sum and another rounds would break the tie
             options["enable_fp_fusion"] = False
-        programs = [filling.program for group in groups.values() for filling in group.fillings]
-        fetched = {source for program in programs for m in program.members for source in m.piece.sources}
+        programs = [(each.program, tiling.programs(each)) for tiling in tilings for each in tiling.group.fillings]
+        fetched = {source for program, _ in programs for m in program.members for source in m.piece.sources}
         launch = Launch(
             name,
             kernel.source,

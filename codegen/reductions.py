@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from topsc.codegen.arithmetic import converted, extreme, number, strong, type_name
-from topsc.codegen.sheet import Axis, Code, Sheet, call, infix, shape_of
+from topsc.codegen.sheet import Axis, Code, Sheet, call, infix, shape_of, widened
 from topsc.dsl.dtypes import DType
 
 FIELDS = {"var": ("count", "mean", "spread"), "sumexp": ("peak", "total")}
@@ -19,7 +19,7 @@ class Reducer:
     """Writes one reduction. Bools and small integers are reduced as i32, which is what Triton would do to them."""
 
     def __init__(self, sheet: Sheet, op: str, dtype: DType, name: str) -> None:
-        self.sheet, self.op, self.dtype = sheet, op, dtype
+        self.sheet, self.op, self.dtype, self.name = sheet, op, dtype, name
         self.carried = dtype if dtype.itemsize >= 4 else DType.i32
         self.names = [f"{name}_{part}" for part in FIELDS.get(op, ("so_far",))]
 
@@ -64,14 +64,35 @@ class Reducer:
             step = self.combined(state[0], value)
         return self.sheet.write(f"{', '.join(part.text for part in state)} = {step.text}")
 
-    def fold(self, state: State, axes: tuple[Axis, ...]) -> State:
+    def update_in_runs(self, state: State, value: Code, live: Code | None, run: int) -> None:
+        """As `update`, for a state with one element for each `run` neighbours, which a thread folds by itself."""
+        inner = Axis(value.axes[-1].position + 1, str(run))
+        axes = (*state[0].axes, inner)
+
+        def cut(code: Code) -> Code:
+            return Code(f"tl.reshape({widened(code, value.axes).text}, {shape_of(axes)})", axes, value.depth)
+
+        zero, one = (number(n, self.carried) for n in (0, 1))
+        if self.op == "var":
+            count = converted(self.sheet, live, DType.bool, self.carried) if live else strong(one, self.carried)
+            mean = call("tl.where", live, value, zero) if live else value
+            lifted = [self.sheet.define("count", cut(count)), self.sheet.define("runs", cut(mean)), zero]
+        else:
+            lifted = [self.sheet.define("runs", cut(value)), *[one] * (self.op == "sumexp")]
+        folded = self.fold(lifted, (inner,), "run")
+        if self.op not in FIELDS:
+            return self.update(state, folded[0], None)
+        return self.sheet.write(f"{', '.join(part.text for part in state)} = {self._merged(state, folded).text}")
+
+    def fold(self, state: State, axes: tuple[Axis, ...], stem: str = "") -> State:
         """Reduces a state along axes of its tile."""
+        names = [f"{stem or self.name}_{part}" for part in FIELDS.get(self.op, ())]
         for axis in reversed(axes):
             at = str(state[0].axes.index(axis))
             left = tuple(other for other in state[0].axes if other != axis)
             if self.op in FIELDS:
                 folded = self.sheet.helper("moments_fold" if self.op == "var" else "sumexp_fold", *state, at)
-                state = self.sheet.unpack(self.names, replace(folded, axes=left))
+                state = self.sheet.unpack(names, replace(folded, axes=left))
                 continue
             if self.op == "prod":
                 self.sheet.helpers.add("multiply")
@@ -86,9 +107,10 @@ class Reducer:
     def merge(self, a: State, b: State) -> State:
         if self.op not in FIELDS:
             return [self.combined(a[0], b[0])]
-        return self.sheet.unpack(
-            self.names, self.sheet.helper(f"{'moments' if self.op == 'var' else self.op}_merge", *a, *b)
-        )
+        return self.sheet.unpack(self.names, self._merged(a, b))
+
+    def _merged(self, a: State, b: State) -> Code:
+        return self.sheet.helper("moments_merge" if self.op == "var" else "sumexp_merge", *a, *b)
 
     def stored(self, state: State) -> State:
         """A state as it is written among partial results."""

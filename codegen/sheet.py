@@ -47,16 +47,16 @@ class Code:
 
     def over(self, axes: tuple[Axis, ...]) -> Code:
         """The same value, ready to broadcast over more axes. Leading ones need no mention."""
-        if not self.axes or axes[-len(self.axes) :] == self.axes:
+        if len(self.axes) in (0, len(axes)) or axes[-len(self.axes) :] == self.axes:
             return self
         subscript = ", ".join(":" if axis in self.axes else "None" for axis in axes)
-        return replace(self, text=f"{self.at(ATOM)}[{subscript}]", binding=ATOM)
+        return replace(self, text=f"{self.at(ATOM)}[{subscript}]", axes=axes, binding=ATOM)
 
 
 def together(codes: Iterable[Code]) -> tuple[list[Code], tuple[Axis, ...], int]:
     """Operands made to broadcast with one another, and the axes and depth of what is made from them."""
     codes = list(codes)
-    axes = tuple(sorted({axis for code in codes for axis in code.axes}))
+    axes = codes[0].axes if len(codes) == 1 else tuple(sorted({axis for code in codes for axis in code.axes}))
     return [code.over(axes) for code in codes], axes, max((code.depth for code in codes), default=0)
 
 
@@ -86,6 +86,23 @@ def chain(op: str, codes: Iterable[Code]) -> Code | None:
 
 def shape_of(axes: Iterable[Axis], *more: str) -> str:
     return f"[{', '.join([*(axis.length for axis in axes), *more])}]"
+
+
+def widened(code: Code, axes: tuple[Axis, ...]) -> Code:
+    """A value that really has these axes, where broadcasting would not give it them."""
+    if code.axes == axes:
+        return code
+    missing = code.axes and len(code.axes) < len(axes)
+    subscript = f"[{', '.join(':' if axis in code.axes else 'None' for axis in axes)}]" if missing else ""
+    return Code(
+        f"tl.broadcast_to({code.at(ATOM) if missing else code.text}{subscript}, {shape_of(axes)})", axes, code.depth
+    )
+
+
+def permuted(code: Code, axes: tuple[Axis, ...]) -> Code:
+    if code.axes == axes:
+        return code
+    return Code(f"tl.permute({code.text}, {[code.axes.index(axis) for axis in axes]})", axes, code.depth)
 
 
 def identifier(text: str) -> str:
@@ -164,7 +181,8 @@ class Sheet:
     def write(self, text: str, depth: int | None = None, span: Span | None = None) -> None:
         """Adds a line, under the spec's own statement the first time that one is met."""
         scope = self.scopes[self.depth if depth is None else depth]
-        if span is not None and (span.source.name, span.line) not in scope.quoted:
+        is_heading = span is not None and span.line_text.startswith("op ")  # a gradient stems from its parameter
+        if span is not None and not is_heading and (span.source.name, span.line) not in scope.quoted:
             scope.quoted.add((span.source.name, span.line))
             quote = printable(span.line_text)
             scope.lines.append(Line(f"# {quote if len(quote) <= 104 else quote[:101] + '...'}", span))

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from topsc.codegen.alignment import Alignment
 from topsc.codegen.arguments import Argument, Arguments
 from topsc.codegen.bodies import Sweep, Task, Total
-from topsc.codegen.expressions import ExpressionWriter, widened
+from topsc.codegen.expressions import ExpressionWriter
 from topsc.codegen.loops import LoopWriter
 from topsc.codegen.partials import Shelf
 from topsc.codegen.plan import Buffer
 from topsc.codegen.reductions import FIELDS, Reducer, State
-from topsc.codegen.sheet import Code, Line, Sheet, infix
+from topsc.codegen.sheet import Axis, Code, Line, Sheet, infix, widened
 from topsc.codegen.tiling import Tiling
 from topsc.dsl.graph import Origin
 
@@ -65,6 +66,7 @@ class _StageWriter:
         self.tiling = loops.tiling
         self.body = self.tiling.group.body
         self.states: dict[int, list[State]] = {}
+        self.sweeps: Counter[Sweep] = Counter()
 
     def write(self, pid: Code) -> None:
         tasks = self.body.tasks
@@ -85,8 +87,11 @@ class _StageWriter:
         tasks, loops = self.body.tasks, self.tiling.loops(sweep)
         shared = self.body.spread and bool(loops) and not any(tasks[number].reduces for number in numbers)
         with ExitStack() as stack:
+            # A second sweep starts where the first one ended, which the cache still holds.
+            backwards = not shared and self.sweeps[sweep] % 2 == 1
+            self.sweeps[sweep] += 1
             for loop in loops:
-                stack.enter_context(self.loops.loop(loop, shared))
+                stack.enter_context(self.loops.loop(loop, shared, backwards))
             values = {n: [value for own, value in tasks[n].terms if own == sweep] for n in numbers}
             self.expressions.prefetch([value for each in values.values() for value in each])
             for number in numbers:
@@ -141,9 +146,16 @@ class _StageWriter:
 
         if depth == sheet.depth and task.op not in FIELDS:
             return finish([widened(values[0], axes)])
-        state = reducer.start(axes, depth)
-        for value in values:
-            reducer.update(state, value, live)
+        if depth < sheet.depth and (run := self.tiling.run(task, sweep)) and reduced and axes[-1] == reduced[-1]:
+            runs = Axis(axes[-1].position, f"{axes[-1].length} // {run}")
+            reduced = (*reduced[:-1], runs)
+            state = reducer.start((*axes[:-1], runs), depth)
+            for value in values:
+                reducer.update_in_runs(state, widened(value, axes), live, run)
+        else:
+            state = reducer.start(axes, depth)
+            for value in values:
+                reducer.update(state, value, live)
         if depth == sheet.depth:
             return finish(state)
         return sheet.scopes[depth + 1].after.append(lambda: finish(state))

@@ -9,17 +9,18 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from topsc.codegen.bodies import Body, Dim, Sweep, Task
+from topsc.codegen.bodies import Access, Body, Dim, Sweep, Task
 from topsc.codegen.filling import Filling, Hole
 from topsc.codegen.target import Target
 from topsc.dsl.facts import Facts
-from topsc.dsl.sizes import ONE, Size, maximum, minimum, product, total
+from topsc.dsl.sizes import ONE, Size, maximum, minimum, product, size, total
 
 ACCESS_BYTES = 16  # what one thread moves in one instruction
 LINE_BYTES = 128
 SHORT_COLUMN = 16  # a strided reduction up to this long is a plain loop
 PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unless the chip would stand idle
-RESIDENT_WARPS = 32  # for each processor, in a split reduction
+SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, whether 16, 24, 32 or 48 fit at a time
+MOST_WARPS = 16
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Tiling:
     """A `covered` dim fits in one block, and an `exact` one needs no mask.
 
     `parts` programs share the loop over the `chunked` outer dims, or, in a spread body, the loops that only store.
+    A `lean` body is short of registers, and so loads each value only where it is used.
     """
 
     group: Group
@@ -52,6 +54,7 @@ class Tiling:
     exact: set[Dim] = field(default_factory=set)
     chunked: Sweep = ()
     parts: Size | None = None
+    lean: bool = False
 
     def is_tiled(self, dim: Dim) -> bool:
         return self.blocks[dim] > 1 or dim in self.covered
@@ -67,6 +70,21 @@ class Tiling:
         columns = [task for task in self.group.body.columns if task.terms[0][0] == sweep]
         kept = tuple(dim for dim in looped if any(dim not in task.reduced for task in columns))
         return [loop for loop in (kept, tuple(dim for dim in looped if dim not in kept)) if loop]
+
+    def run(self, task: Task, sweep: Sweep) -> int | None:
+        """How many neighbours a thread folds before it adds to a running total, where totals would crowd registers."""
+        body = self.group.body
+        rivals = [t for t in body.tasks if t.reduces and t.stage == task.stage and any(s == sweep for s, _ in t.terms)]
+        last = [dim for dim in body.dims if (dim.outer or dim in sweep) and self.is_tiled(dim)][-1:]
+        run = ACCESS_BYTES // min((access.dtype.itemsize for access in body.data), default=4)
+        crowded = len(rivals) > 1 or task.op in ("var", "sumexp")
+        return run if crowded and last and last[0].lane and self.blocks[last[0]] >= 2 * run else None
+
+    def repeats(self, access: Access) -> Sweep:
+        """A pair of rows that share a weight each load it, since half of it for each thread would be a narrow load."""
+        body = self.group.body
+        pairs = (dim for dim in body.dims if dim.outer and not dim.lane and self.blocks[dim] == 2)
+        return tuple(dim for dim in pairs if access.address.vars.isdisjoint(dim.vars)) if body.lane(access) else ()
 
     def unsummed(self, task: Task) -> Sweep:
         """The reduced dims whose blocks each give a column a partial result of their own."""
@@ -144,12 +162,51 @@ class Tiler:
         held = {dim: block for dim, block in blocks.items() if block is not None}
         if len(held) < len(blocks):
             return None
-        # Each weight, operand and running total takes a register for each element of the row.
-        live = sum(math.prod(held.get(dim, 1) for dim in body.spanned(read)) * read.ways for read in body.reads)
-        live += sum(math.prod(held[dim] for dim in task.terms[0][0]) for task in body.columns)
         lanes = 1 if self.along_lane or not self.outer_lanes else max(1, min(limit, 32) // self.itemsize)
-        row = self._row(held) * lanes
-        return held if (row <= limit and live * lanes <= 8 * limit) or (row <= 2 * limit >= live * lanes / 2) else None
+        row, live = self._row(held) * lanes, self._live(held) * lanes
+        return held if (row <= limit and live <= 12 * limit) or (row <= 2 * limit and live <= 4 * limit) else None
+
+    def _live(self, blocks: dict[Dim, int]) -> int:
+        """The registers that a tile's weights, operands and running totals take together."""
+        body = self.body
+        tiles = [(body.spanned(read), read.ways) for read in body.reads]
+        for task in body.columns:
+            tiles.append((tuple(dim for dim in body.dims if dim.outer or dim in task.terms[0][0]), 1))
+        return sum(math.prod(blocks.get(dim, 1) for dim in dims) * ways for dims, ways in tiles)
+
+    @cached_property
+    def _stacked(self) -> tuple[int, int] | None:
+        """Where few programs may leave partial results: the rows and warps with which each keeps memory busy."""
+        body, target, held = self.body, self.target, self.held
+        outer = [dim for dim in body.dims if dim.outer]
+        gone = [dim for dim in outer if all(dim in task.reduced for task in body.columns)]
+        if held is None or not body.columns or not gone or self.outer_lanes or not self.along_lane:
+            return None
+        row, unit = self._row(held), self._unit(held)
+        usual = max(1, target.tile // unit)
+        kept = [dim for dim in outer if dim not in gone]
+        programs = total(self._affordable(f) * product(f.value(d.extent) for d in kept) for f in self.group.fillings)
+        rows = _power_of_two(target.row // row + 1) // 2
+        while rows > usual:
+            # With four rows and as many warps as they could use, partial results would be large, narrow stores.
+            warps = min(MOST_WARPS, max(4, rows * unit // (self.per_warp * (2 if rows == 4 else 1))))
+            if self._live(held | {gone[-1]: rows}) <= self._registers(warps):
+                few = self.facts.at_most(programs * (usual * row), target.processors * target.row)
+                return (rows, warps) if few else None
+            rows //= 2
+        return None
+
+    def _registers(self, warps: int) -> int:
+        """How many values a program can keep beside its temporaries: a thread has 255 registers, or 128 of 16 warps."""
+        return min(5 * warps, 40) * self.target.row // 8
+
+    def _affordable(self, filling: Filling) -> Size:
+        """How many shares of a column keep the partial results small beside the data."""
+        body = self.body
+        reduced = product(filling.value(dim.extent) for dim in body.dims if all(dim in t.reduced for t in body.columns))
+        data = sum(access.dtype.itemsize * access.ways for access in body.data)
+        partial = sum(task.write.dtype.itemsize for task in body.columns if task.write)
+        return reduced * data // (partial * PARTIALS_SHARE)
 
     def _row(self, blocks: dict[Dim, int]) -> int:
         rows = ([math.prod(blocks[dim] for dim in sweep) for sweep, _ in task.terms] for task in self._reductions)
@@ -176,16 +233,16 @@ class Tiler:
     def wanted_warps(self) -> int:
         if self.held is not None:
             row, unit = self._row(self.held), self._unit(self.held)
+            if self._stacked:
+                return self._stacked[1]
             if not self.along_lane and self.outer_lanes:
                 row = unit = min(self.target.row, row * LINE_BYTES // self.itemsize)
-            if (
-                unit == 2 * self.per_warp == row
-            ):  # two warps take one row; four would take two, each thread half a weight
-                return 2
-            return min(16, max(4, min(_power_of_two(row), 2 * unit) // (2 * self.per_warp)))
+            if unit == 2 * self.per_warp == row:
+                return 2  # four warps would take two rows, and each thread half a weight
+            return min(MOST_WARPS, max(4, min(_power_of_two(row), 2 * unit) // (2 * self.per_warp)))
         if self.reducing and self._has_long_loop:
             tall = not self.along_lane and not self.body.finishing and len(self._reductions) == 1
-            return 16 if tall and not self._at_most(self.reducing[0][0], self.target.row // 16) else 8
+            return MOST_WARPS if tall and not self._at_most(self.reducing[0][0], self.target.row // 16) else 8
         return 8 if len(self.outer_lanes) > 1 else 4
 
     def tile(self, warps: int, bodies: int) -> Tiling:
@@ -208,6 +265,7 @@ class Tiler:
         tiling.blocks |= dict.fromkeys(rest, 1)
         if rest:
             tiling.blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
+        tiling.lean = self._live(tiling.blocks) > self._registers(warps) * 5 // 4
         if tiling.chunked or self.body.spread:
             parts = [self._parts(tiling, filling, bodies) for filling in self.group.fillings]
             tiling.parts = self.group.add(parts, Hole("parts"))
@@ -268,6 +326,8 @@ class Tiler:
         )
         unit = max(unit, self._set_sweeps(tiling, max(least // lanes, unit)) // 4)
         rows = max(1, least // (unit * lanes))
+        if self._stacked:
+            return self._stacked[0]
         if rows == 4 and len(self.body.data) < len(self.body.reads) + len(self.body.writes) and row == unit:
             return 8  # with four rows, the loads of weights would be both large and narrow
         return min(rows, _power_of_two(4 * least // (row * lanes) + 1) // 2)
@@ -275,13 +335,21 @@ class Tiler:
     def _tile_looped(self, tiling: Tiling, room: int) -> int:
         limit = LINE_BYTES // self.itemsize
         if self.body.finishing and self.outer_lanes and not self.body.spread:
-            limit //= 4  # few columns are left, so take the narrowest that use whole sectors
+            limit = self._finishing_lanes(room, limit // 4)
         lanes = self._set_outer_lanes(tiling, min(limit, room))
         for sweep in self.reducing:
             for dim in sweep:
                 if dim.lane and self.body.finishing:
                     tiling.blocks[dim] = max(1, min(room // lanes, self.target.tile // 4))
         return room // (lanes * self._set_sweeps(tiling, room // lanes))
+
+    def _finishing_lanes(self, room: int, sector: int) -> int:
+        """Columns go a sector at a time, to make programs enough, unless there are many, each with few shares."""
+        fillings, shares = self.group.fillings, self.reducing[0][0]
+        columns = total(product(f.value(dim.extent) for dim in self.body.dims if dim.outer) for f in fillings)
+        if self.facts.at_most(columns, 8 * sector * self.target.processors):
+            return sector
+        return max(sector, next((room // most for most in (8, 64) if self._at_most(shares, most)), sector))
 
     def _tile_flat(self, tiling: Tiling, room: int) -> int:
         body, lanes = self.body, self.outer_lanes
@@ -307,14 +375,12 @@ class Tiler:
         """Enough programs to fill the chip; no more than there are blocks, or than keep the partial results small."""
         body, target = self.body, self.target
         others = maximum(tiling.count(filling, tiling.grid) * bodies, 1)
-        parts = (ONE * (target.processors * max(1, RESIDENT_WARPS // tiling.warps))) // others
+        most = target.processors * (SPLIT_WARPS // tiling.warps if tiling.warps < MOST_WARPS else 2)
         if body.spread:
             blocks = ONE
             for sweep in body.sweeps:
                 blocks = maximum(blocks, tiling.count(filling, sweep))
-            return maximum(minimum(parts, blocks), 1)
-        reduced = product(filling.value(dim.extent) for dim in body.dims if all(dim in t.reduced for t in body.columns))
-        data = sum(access.dtype.itemsize * access.ways for access in body.data)
-        partial = sum(task.write.dtype.itemsize for task in body.columns if task.write)
-        affordable = maximum(reduced * data // (partial * PARTIALS_SHARE), (ONE * target.processors).ceildiv(others))
-        return maximum(minimum(minimum(maximum(parts, 1), affordable), tiling.count(filling, tiling.chunked)), 1)
+            return maximum(minimum(size(most) // others, blocks), 1)
+        programs = minimum(self._affordable(filling) * others // target.processors * target.processors, most)
+        parts = maximum(programs // others, size(target.processors).ceildiv(others))
+        return maximum(minimum(parts, tiling.count(filling, tiling.chunked)), 1)

@@ -56,8 +56,10 @@ class _Counter:
         extents = [self.number(extent) for extent in tensor.shape]
         whole = math.prod(extents[axis] for axis in axes)
         visits = [self.volume(frozenset[Var]().union(*(a.place[axis].vars for axis in axes))) for a in accesses]
-        if len(accesses) == 1 and not accesses[0].guard and all(index.is_affine for index in accesses[0].place):
-            return visits[0]
+        for access, count in zip(accesses, visits, strict=True):
+            plain = not access.guard and all(index.is_affine for index in access.place)
+            if plain and (count == whole or len(accesses) == 1):
+                return count
         groups = self._coupled(axes, accesses)
         sets = [[self._points(access, group, extents) for access in accesses] for group in groups]
         if any(points is None for each in sets for points in each):
@@ -89,7 +91,12 @@ class _Counter:
         live: Any = np.ones([self.volume([var]) for var in variables], bool)
         for test in tests:
             live = live & self._holds(test.op, self._evaluate(test.index, grid), self.number(test.bound))
-        return np.unique(np.broadcast_to(flat, live.shape)[live])
+        points = np.broadcast_to(flat, live.shape)[live]
+        if (room := math.prod(extents[axis] for axis in axes)) > 8 * len(points):
+            return np.unique(points)
+        seen = np.zeros(room, bool)  # much faster than sorting
+        seen[points] = True
+        return np.flatnonzero(seen)
 
     def _holds(self, op: str, index: Any, bound: int) -> Any:
         return index < bound if op == "<" else index >= bound if op == ">=" else index == bound
@@ -140,9 +147,12 @@ class _Counter:
 
 @dataclass(frozen=True)
 class Traffic:
-    """`fetched` has the tensors that are in memory when the launch starts, and `written` those that it stores."""
+    """Each program comes with how many of it run.
 
-    programs: list[Program]
+    `fetched` has the tensors that are in memory when the launch starts, and `written` those that it stores.
+    """
+
+    programs: list[tuple[Program, Size]]
     memory: Memory
     fetched: Container[Node]
     written: Container[Node]
@@ -154,9 +164,9 @@ class Traffic:
         reads: dict[Node, dict[_Access, None]] = {}
         read = flops = 0
         written = sum(counter.number(count) * dtype.itemsize for dtype, count in self.partials.items())
-        for program in self.programs:
+        for program, count in self.programs:
             roots = []
-            for member in program.members if counter.volume(program.outer) else ():
+            for member in program.members if counter.number(count) else ():
                 piece = member.piece
                 if piece.op == "add":
                     touched = counter.distinct(
@@ -167,9 +177,9 @@ class Traffic:
                 elif not member.partials and piece.target in self.written:
                     written += counter.volume(piece.axes) * held_as(piece.target).itemsize
                 for segment in piece.segments:
-                    if points := counter.volume(piece.axes + segment.axes):
-                        roots += [segment.value, *piece.loads(segment)]
-                        flops += points * (piece.op != "store" and segment.value.dtype.is_float)
+                    roots += [segment.value, *piece.loads(segment)]
+                    points = counter.volume(piece.axes + segment.axes)
+                    flops += points * (piece.op != "store" and segment.value.dtype.is_float)
             for value in ordered(roots):
                 if isinstance(value, Load) and value.tensor in self.fetched:
                     reads.setdefault(value.tensor, {})[_Access(value.place, value.guard)] = None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from topsc.dsl.algebra import constant_under, is_zero, neg, promote, substitute, unused_name, zeros
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source, backward, gradient_indices
-from topsc.dsl.graph import Graph, Input, Map, Node, Output, topological
+from topsc.dsl.graph import Graph, Input, Map, Node, Output, Reduce, topological
 from topsc.dsl.rewrites import Simplifier, simplify
 from topsc.dsl.stored import results_to_read, statistics_to_save
 
@@ -65,7 +65,15 @@ def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts) -> Training:
 
 def _statistic_name(graph: Graph, node: Node) -> str:
     origin = graph.origins.get(node)
-    return origin.name if origin is not None and origin.name else f"saved_{getattr(node, 'op', 'value')}"
+    if origin is not None and origin.name:
+        return origin.name
+    match node:
+        case Map("div", (Reduce("sum"), _)):
+            return "saved_mean"
+        case Map("where" | "add" | "sub" | "mul" | "div" | "detach" | "promote" | "cast"):
+            nearest = topological([node], lambda inner: isinstance(inner, Reduce))
+            node = next((inner for inner in nearest if isinstance(inner, Reduce)), node)
+    return f"saved_{getattr(node, 'op', 'value')}"
 
 
 def _reading(whole: Backward, forward: Graph, stored: Mapping[Node, int]) -> Backward:
