@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from topsc.runtime import private, transforms
-from topsc.runtime.bounded import Bounded
 from topsc.runtime.derivatives import Stage, differentiate
+from topsc.runtime.lookup import Lookup
 from topsc.runtime.programs import Job, Tensors
 from topsc.runtime.ready import Floats, Ready
-from topsc.runtime.tensors import fingerprint, in_memory, is_plain
+from topsc.runtime.tensors import in_memory, is_plain
 
 Prepared = Callable[[Tensors, Floats], Sequence[Tensor]]
 
@@ -34,7 +34,7 @@ class Differentiable:
         self.derivation = differentiate(job, wanted)
         self.ready = job.of(self.derivation.forward).ready()
         self.apply = _named_apply(job.program.graph.name)
-        self.backward: Bounded[tuple[Any, ...], tuple[Stage, Prepared, list[int]]] = Bounded(_LAYOUTS)
+        self.backward: Lookup[tuple[Stage, Prepared, list[int]]] = Lookup(_LAYOUTS)
 
     def __call__(self, tensors: Tensors, floats: Floats) -> Sequence[Tensor]:
         return self.apply(self, floats, *tensors)
@@ -43,15 +43,11 @@ class Differentiable:
         """Each input's gradient, given the saved tensors and then the cotangents."""
         key = found = None
         if private.is_plain_eager():
+            key = (torch.is_grad_enabled(), private.is_deterministic(), *[t is None for t in held])
             try:
-                key = (
-                    torch.is_grad_enabled(),
-                    private.is_deterministic(),
-                    *[t if t is None else fingerprint(t) for t in held],
-                )
-                found = self.backward.get(key)
+                found = self.backward.find(key, [t for t in held if t is not None])
             except RuntimeError:
-                pass
+                key = None
         stage, run, overlapping = found or self._prepare_backward(held, key)
         results = run(stage.gather(held), floats)
         if overlapping:
@@ -73,7 +69,7 @@ class Differentiable:
         if tensors is not given:
             return stage, lambda _, floats: run(tensors, floats), ready.overlapping
         if key is not None:
-            self.backward.keep(key, (stage, run, ready.overlapping))
+            self.backward.keep(key, [t for t in held if t is not None], (stage, run, ready.overlapping))
         return stage, run, ready.overlapping
 
 

@@ -16,15 +16,16 @@ from topsc.grammar.errors import ShapeError
 from topsc.runtime import autograd, destinations, private, transforms
 from topsc.runtime.borders import Border, Placements, Unwrap, Wrap
 from topsc.runtime.bounded import Bounded
+from topsc.runtime.lookup import Lookup
 from topsc.runtime.operators import Bound, Operator, packer
 from topsc.runtime.placements import Distribution, distribute
 from topsc.runtime.programs import Job
 from topsc.runtime.ready import Floats
 from topsc.runtime.sharding import Spread
-from topsc.runtime.tensors import fingerprint, in_memory, is_plain
+from topsc.runtime.tensors import in_memory, is_plain
 
 _distributions: Bounded[tuple[Any, ...], Distribution] = Bounded(1024)
-_prepared: Bounded[tuple[Any, ...], autograd.Prepared] = Bounded(1024)
+_prepared: Lookup[autograd.Prepared] = Lookup(1024)
 
 
 def call(operator: Operator, given: dict[str, Any], out: list[Any] | None) -> Any:
@@ -116,9 +117,9 @@ def _run(job: Job, tensors: list[Tensor], floats: Floats) -> tuple[Sequence[Tens
     """The results, and the places of the tensors that are kept for backward."""
     if not is_plain(tensors):
         return transforms.apply(job, tensors, floats), ()
-    key = (job.program, *job.values.items(), private.surroundings(), *map(fingerprint, tensors))
+    key = (job.program, *job.values.items(), private.surroundings())
     stored: Sequence[Tensor] = tensors
-    if (run := _prepared.get(key)) is None:
+    if (run := _prepared.find(key, tensors)) is None:
         name, count = job.program.graph.name, len(job.program.graph.inputs)
         stored = in_memory(name, job.program.given, tensors)
         job.check(stored)  # `DTensor.from_local` takes shards of any size on trust
@@ -128,7 +129,7 @@ def _run(job: Job, tensors: list[Tensor], floats: Floats) -> tuple[Sequence[Tens
         else:
             run = autograd.prepare(job, stored)
         if stored is tensors:
-            _prepared.keep(key, run)
+            _prepared.keep(key, tensors, run)
     return run(stored, floats), run.derivation.kept if isinstance(run, autograd.Differentiable) else ()
 
 

@@ -18,9 +18,10 @@ from topsc.codegen.plan import Buffer, address_name, stride_name
 from topsc.runtime import destinations, private, recipes
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.dtypes import TORCH_DTYPES
+from topsc.runtime.lookup import Lookup
 from topsc.runtime.programs import Job, Program, Tensors, is_layout
 from topsc.runtime.ready import Floats, Ready
-from topsc.runtime.tensors import fingerprint, in_memory
+from topsc.runtime.tensors import in_memory
 
 _ARGUMENTS = "str job, Tensor[] tensors, SymInt[] sizes, float[] floats"
 
@@ -53,7 +54,7 @@ class Description:
 
 
 _descriptions: Bounded[str, Description] = Bounded(4096)
-_readies: Bounded[tuple[Any, ...], tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = Bounded(4096)
+_readies: Lookup[tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = Lookup(4096)
 
 
 def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tensor], list[Any], list[float]]:
@@ -92,8 +93,8 @@ def _launch(
     text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: Sequence[Tensor] = ()
 ) -> list[Tensor]:
     given: list[Any] = [*tensors, *out]
-    key = (text, private.is_deterministic(), private.active_driver(), *sizes, *map(fingerprint, given))
-    if (found := _readies.get(key)) is not None:
+    key = (text, private.is_deterministic(), private.active_driver(), *sizes)
+    if (found := _readies.find(key, given)) is not None:
         run, absent = found
         for place in absent:
             given.insert(place, None)
@@ -106,7 +107,7 @@ def _launch(
     job = job.measured(stored)
     run = destinations.Writer(name, job, stored) if out else job.ready()
     if stored is given:
-        _readies.keep(key, (run, description.absent))
+        _readies.keep(key, [*tensors, *out], (run, description.absent))
     return run(stored, floats)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import index as as_index
 from typing import Any
 
 import torch
@@ -21,15 +20,16 @@ from topsc.runtime import (
     backends,
     destinations,
     private,
+    reading,
     recipes,
     subclasses,
     symbolic,
     transforms,
 )
-from topsc.runtime.bounded import Bounded
+from topsc.runtime.lookup import Lookup
 from topsc.runtime.programs import Job
 from topsc.runtime.ready import Floats
-from topsc.runtime.tensors import fingerprint, in_memory, is_plain
+from topsc.runtime.tensors import in_memory, is_plain
 
 Entry = Callable[[list[Tensor], Floats], Any]
 """Runs a call, given its tensors in the order of the parameters and then those of `out`."""
@@ -37,7 +37,6 @@ Accepts = Callable[[Floats], bool]
 
 _CALLS = 256
 _BRANCHES = 8  # entries under one key, which differ in the floats that they accept
-_NEEDED: Any = object()
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,9 @@ class Operator:
         self.spec = spec
         self._family = recipes.family(spec)
         self._token = self._family.token
-        self._kinds = [parameter.kind for parameter in spec.parameters]
-        defaults = [(p.name, arguments.default_of(p) if p.has_default else _NEEDED) for p in spec.parameters]
-        self._after = [defaults[count:] for count in range(len(defaults) + 1)]
         self._takes_out = all(parameter.name != "out" for parameter in spec.parameters)
-        self._entries: Bounded[tuple[Any, ...], tuple[tuple[Accepts | None, Entry], ...]] = Bounded(_CALLS)
+        self._read = reading.reader(spec, self._takes_out)
+        self._entries: Lookup[tuple[tuple[Accepts | None, Entry], ...]] = Lookup(_CALLS)
         self._family.operator = self._family.operator or self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,49 +71,16 @@ class Operator:
         key = None
         if private.is_plain_eager():
             try:
-                key, tensors, floats = self._read(args, kwargs)
-                entries = self._entries.get(key, ())
+                key, tensors, floats = self._read(*args, **kwargs)
+                entries = self._entries.find(key, tensors)
             except (AttributeError, TypeError, IndexError, RuntimeError, OverflowError):
-                key, entries = None, ()  # the checks below say what is wrong
-            for accepts, entry in entries:
+                key = entries = None  # the checks below say what is wrong
+            for accepts, entry in entries or ():
                 if accepts is None or accepts(floats):
                     return entry(tensors, floats)
         return self.call_checked(args, kwargs, key)
 
-    def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor], list[float]]:
-        """The call's key, its tensors and its floats. Calls with one key pass the same checks."""
-        key: list[Any] = [private.surroundings(), len(args)]
-        tensors: list[Tensor] = []
-        floats: list[float] = []
-        if rest := self._after[len(args)]:
-            args = [*args, *[kwargs.get(name, default) for name, default in rest]]
-        for kind, value in zip(self._kinds, args):  # noqa: B905 (their lengths agree, and `strict` is slow)
-            if value is None:
-                key.append(None)
-            elif kind == "tensor":
-                key.append(fingerprint(value))
-                tensors.append(value)
-            elif kind == "float":
-                key.append(type(value))
-                floats.append(value if type(value) is float else _as_float(value))
-            elif kind == "list":
-                key += (type(value), len(value), *map(fingerprint, _sequence(value)))
-                tensors += value
-            elif kind == "ints":
-                key += (type(value), value if type(value) is int else _as_ints(value))
-            else:
-                key += (type(value), value)
-        if not tensors:
-            key.append(torch.get_default_device())
-        if kwargs:
-            key += kwargs
-            if self._takes_out and (out := kwargs.get("out")) is not None:
-                out = arguments.flat_out(self.spec.name, out)
-                key += map(fingerprint, out)
-                tensors += out
-        return tuple(key), tensors, floats
-
-    def call_checked(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: tuple[Any, ...] | None = None) -> Any:
+    def call_checked(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable = None) -> Any:
         """The whole way, with every check. If there is a `key`, later calls that have it skip them."""
         name, kwargs = self.spec.name, dict(kwargs)
         out = kwargs.pop("out", None) if self._takes_out else None
@@ -139,7 +103,9 @@ class Operator:
         run = destinations.Writer(name, job.measured(stored), stored) if into else autograd.prepare(job, stored)
         if key is not None and stored is tensors:
             entry = _entry(run, pack, bound.order, len(bound.tensors), job.device)
-            self._entries.keep(key, ((_accepts(bound), entry), *self._entries.get(key, ()))[:_BRANCHES])
+            read = [*bound.tensors, *into]
+            others = self._entries.find(key, read) or ()
+            self._entries.keep(key, read, ((_accepts(bound), entry), *others)[:_BRANCHES])
         return pack(run(stored, bound.floats), bound.floats)
 
     def bind(self, given: Mapping[str, Any]) -> Bound:
@@ -172,26 +138,6 @@ def _tensors(given: Mapping[str, Any]) -> dict[tuple[str, int | None], Tensor]:
 
 def _default_device() -> torch.device:
     return torch.empty(0).device
-
-
-def _as_float(value: Any) -> float:
-    if isinstance(value, (Tensor, str)):
-        raise TypeError
-    return float(value)
-
-
-def _sequence(value: Any) -> Any:
-    if not isinstance(value, (list, tuple, range)):
-        raise TypeError  # an iterator must not be used up
-    return value
-
-
-def _as_ints(value: Any) -> tuple[int, ...]:
-    if isinstance(value, Tensor) and value.is_cpu and value.dtype is not torch.bool:
-        value = value.tolist()
-    if bool in map(type, _sequence(value)):
-        raise TypeError
-    return tuple(map(as_index, value))
 
 
 def _arrange(order: Sequence[int | None], tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -38,12 +38,12 @@ def distribute(
 ) -> Distribution:
     """Keeps as much of the `given` sharding as needs no communication. The other inputs must be made whole."""
     everyones = [values]
-    inputs, shares_random = [], []
-    outputs: list[tuple[Spread, ...]] = []
+    whole: tuple[Spread, ...] = ("whole",) * len(program.graph.outputs)
+    inputs, outputs, shares_random = [], [], []
     for axes, ranks, rank in zip(given, mesh, coordinate, strict=True):
         kept, found = _most(program, axes, parameters, everyones, ranks)
         inputs.append(kept)
-        outputs.append(found[1].outputs if found else ("whole",) * len(program.graph.outputs))
+        outputs.append(found[1].outputs if found else whole)
         shares_random.append(found[1].shares_random if found else True)
         if found:
             program, sharding = found

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -97,10 +98,45 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return quick or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
+_Guards = find("torch._C:_dynamo.guards.TensorGuards")
+
+
+def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that passes only tensors with the fingerprints of these, alignment apart. It may refuse any."""
+    return _guarding(*tensors) if _guards_tell_apart() else lambda *tensors: False
+
+
+def _guarding(*tensors: torch.Tensor) -> Callable[..., bool]:
+    return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _guards_tell_apart() -> bool:
+    """A guard that let one difference through would launch the wrong kernel, so they are not taken on trust."""
+    try:
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+            x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+            others = (x[:1], x.T, x[None], x.int(), x.to("meta"), x._neg_view(), x.detach().requires_grad_())
+            check = _guarding(x)
+            return check(x.clone()) and not any(map(check, others))
+    except (AttributeError, TypeError):
+        return False
+
+
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its Python preamble, which only serves `torch.func`."""
     base = find("torch._C:_FunctionBase")
     return vars(base)["apply"].__get__(None, function) if base and "apply" in vars(base) else function.apply
+
+
+def in_graph_warmup(device: torch.device) -> bool:
+    """Whether `mode="reduce-overhead"` is allocating from its graphs' pool, where nothing may outlive the call."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    try:
+        manager = trees and trees.get_manager(device.index, create_if_none_exists=False)
+        return bool(manager and manager.in_warmup)
+    except (AttributeError, TypeError):
+        return True
 
 
 def replicates_implicitly() -> bool:
@@ -133,6 +169,18 @@ def active_driver() -> Any:
         with contextlib.suppress(RuntimeError):
             return drivers.active
         return None
+
+
+def device_getter(driver: Any) -> Callable[[], int]:
+    """The driver's `get_current_device`. PyTorch's checks on each call that CUDA has been started."""
+    own = driver.get_current_device
+    return find("torch._C:_cuda_getDevice", own) if own is torch.cuda.current_device else own
+
+
+def device_restorer(driver: Any) -> Callable[[int], Any]:
+    """Goes back to a device. PyTorch's `set_device` would start a context there, at a cost of its memory."""
+    own: Any = getattr(driver, "set_current_device", None)
+    return find("torch._C:_cuda_maybeExchangeDevice", own) if own is torch.cuda.set_device else own
 
 
 def surroundings() -> tuple[Any, ...]:

@@ -9,6 +9,8 @@ from torch import Tensor
 from topsc.grammar.errors import ShapeError
 from topsc.runtime import private
 
+_address = Tensor.data_ptr
+
 
 def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     """All that a ready launch assumes of a tensor. It raises for most tensors that have no plain memory."""
@@ -23,6 +25,11 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
         tensor.is_neg(),
         type(tensor),
     )
+
+
+def alignments(tensors: Sequence[Tensor]) -> list[int]:
+    """The part of their fingerprints that `private.likeness` does not look at."""
+    return [address & 15 if address else -1 for address in map(_address, tensors)]
 
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:

@@ -1,5 +1,6 @@
 """The look-ups behind a call: what each tells apart, what it lets through, and that it stays bounded."""
 
+import contextlib
 import gc
 import itertools
 import tracemalloc
@@ -45,6 +46,22 @@ def test_a_warm_training_step_prepares_nothing(driver, monkeypatch):
     assert x.grad.unique().tolist() == [8]
 
 
+def test_a_warm_training_step_asks_pytorch_for_nothing_that_would_wait_for_a_gpu(driver):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    op = fresh("op f(x: [N, D], w: [D], i: i64[N]) { return dropout(take(rms_norm(x), i), 0.1) * w }")
+    x, w, i, seen = torch.randn(3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.arange(3), set()
+    for watcher in (contextlib.nullcontext(), Noting()):
+        with watcher:
+            torch.autograd.grad(op(x, w, i), (x, w), x)
+    assert {"randint"} <= seen <= {"randint", "empty_strided", "as_strided", "detach"}
+
+
 def test_new_sizes_that_keep_the_guards_are_not_planned_or_compiled(monkeypatch):
     op, plans = fresh(), counted(monkeypatch, planner, "plan")
     with stand_in(values=False) as driver, topsc.backend("triton"):
@@ -66,6 +83,20 @@ def test_alignment_strides_sizes_and_dtype_are_told_apart(driver):
         square[:1].expand(8, 8),
     ):
         assert_close(op(x), 4 * x)
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_tensors_after_the_first_are_told_apart_too(interpreted, monkeypatch, has_guards):
+    assert private._guards_tell_apart()
+    monkeypatch.setattr(private, "_guards_tell_apart", lambda: has_guards)
+    op, memory, x = fresh("op f(x: [N], y: [M, N]) { return x * y }"), torch.randn(17), torch.randn(4)
+    y = memory[:16].view(4, 4)
+    others = [memory[1:].view(4, 4), y.T, y[:2], y.double(), y.detach().requires_grad_(), y._neg_view()]
+    binds = counted(monkeypatch, Spec, "bind")
+    for other in others * 2:
+        assert_close((op(x, y), op(y=other, x=x)), (x * y, x * other))
+        assert op(x, other).requires_grad == other.requires_grad
+    assert len(binds) == 6 + 4  # once for each kind, and at every call for the lazily negated one
 
 
 def test_ints_are_told_apart_by_value_even_in_a_tensor(interpreted):
@@ -103,7 +134,8 @@ def test_lazily_negated_and_freed_tensors_are_not_read_as_they_lie(interpreted):
         op(x)
 
 
-def test_memory_stays_flat_over_many_shapes():
+@pytest.mark.parametrize("shapes", [700, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_memory_stays_flat_over_many_shapes(shapes):
     op = fresh()
 
     def held_after(rows):
@@ -115,7 +147,7 @@ def test_memory_stays_flat_over_many_shapes():
     tracemalloc.start()
     try:
         before = held_after(range(2, 700))
-        assert held_after(range(700, 1400)) - before < 50_000
+        assert held_after(range(700, 700 + shapes)) - before < 50_000
     finally:
         tracemalloc.stop()
 
