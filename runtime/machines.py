@@ -24,6 +24,7 @@ class Machine(Protocol):
     index: int
     current_device: Callable[[], int]
     set_device: Callable[[int], None]
+    restore_device: Callable[[int], None]
     current_stream: Callable[[int], Any]
 
     def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]: ...
@@ -38,6 +39,7 @@ class Interpreter:
         self.target = target
         self.current_device: Callable[[], int] = lambda: 0
         self.set_device: Callable[[int], None] = lambda index: None
+        self.restore_device: Callable[[int], None] = self.set_device
         self.current_stream: Callable[[int], Any] = lambda index: None
 
     def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
@@ -47,8 +49,9 @@ class Interpreter:
 class Gpu:
     def __init__(self, driver: Any, index: int) -> None:
         self.index = index
-        self.current_device: Callable[[], int] = driver.get_current_device
+        self.current_device = private.device_getter(driver)
         self.set_device: Callable[[int], None] = lambda index: driver.set_current_device(index)
+        self.restore_device = private.device_restorer(driver)
         self.current_stream: Callable[[int], Any] = driver.get_current_stream
         self.chip = on_device(self, driver.get_current_target)
         known = TARGETS.get(self.chip.arch if self.chip.backend == "hip" else f"sm_{self.chip.arch}", Target())
@@ -77,7 +80,7 @@ def on_device(machine: Machine, function: Callable[..., Any], *args: Any) -> Any
     try:
         return function(*args)
     finally:
-        machine.set_device(previous)
+        machine.restore_device(previous)
 
 
 interpreter: Machine = Interpreter()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from topsc.runtime import private
 from topsc.runtime.bounded import Bounded
 
 _RESERVE_BYTES = 1 << 20
@@ -37,8 +38,8 @@ class Table:
         table = self._sent.get((stream, entries))
         if is_capturing(self.device):
             if table is None:
-                # The copy runs only on a replay, so later calls cannot use this table.
-                table = self._upload(entries, _staging_for_capture(len(entries) * self.dtype.itemsize, self.device))
+                # The copy runs only on a replay, and on each. So later calls cannot use this table, and none keeps it.
+                return self._upload(entries, _staging_for_capture(len(entries) * self.dtype.itemsize, self.device))
             _captured[id(table)] = table
         elif table is None:
             with _lock:
@@ -46,7 +47,8 @@ class Table:
                     _reserve.append(pinned(_RESERVE_BYTES, self.device))
             # PyTorch does not reuse pinned memory until the copy from it is done, nor the table before its stream is.
             table = self._upload(entries, pinned(len(entries) * self.dtype.itemsize, self.device))
-            self._sent.keep((stream, entries), table)
+            if not private.in_graph_warmup(self.device):
+                self._sent.keep((stream, entries), table)
         return table
 
     def _upload(self, entries: tuple[int, ...], staging: Tensor) -> Tensor:

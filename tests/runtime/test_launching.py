@@ -201,4 +201,17 @@ def test_a_captured_graph_keeps_its_tables_and_pins_no_memory(driver, uploads, m
     assert len(uploads) == 4  # a captured copy has not happened yet, so the eager call sends its own
     del run
     gc.collect()
-    assert [table() is not None for _, table in uploads] == [False, True, True, False]
+    assert [table() is not None for _, table in uploads] == [False, True, False, False]  # a replay fills its own
+
+
+def test_no_table_outlives_a_call_that_inductor_warms_up_in_its_graphs_pool(driver, uploads, monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    run, a = ready(totals(2), "triton", 8), torch.ones(8)
+    assert not private.in_graph_warmup(torch.device("cuda", 0))
+    with monkeypatch.context() as warmup:
+        manager = object.__new__(cudagraph_trees.CUDAGraphTreeManager)
+        manager.path_state = cudagraph_trees.ExecutionState.WARMUP
+        warmup.setattr(cudagraph_trees, "get_manager", lambda index, create_if_none_exists: manager)
+        assert run([a, a], [])[0].tolist() == [1, 2]
+    assert [table() for _, table in uploads] == [None, None]
