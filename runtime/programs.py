@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,7 +20,7 @@ from topsc.dsl.facts import Facts, Relation, all_hold
 from topsc.dsl.graph import Graph
 from topsc.dsl.sizes import Values
 from topsc.grammar.errors import ShapeError
-from topsc.runtime import machines, private
+from topsc.runtime import machines, private, tuning
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.dtypes import TORCH_DTYPES
 from topsc.runtime.ready import Evaluated, Launched, Ready
@@ -34,6 +36,18 @@ _LAYOUT = re.compile(r"\.(address|stride\(\d+\))$")
 _lock = threading.RLock()
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning keeps most of what it makes, and each full collection that this sets off walks all of PyTorch's heap."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Guarded(list[tuple[tuple[Relation, ...], Any]]):
     """Things that were made from a call's facts, each with the guards under which it serves again; latest first."""
 
@@ -44,7 +58,8 @@ class Guarded(list[tuple[tuple[Relation, ...], Any]]):
                     self.insert(0, self.pop(place))
                     return made
             facts = Facts(values)
-            made = make(facts)
+            with _collector_paused():
+                made = make(facts)
             self.insert(0, (facts.guards, made))
             del self[_PLANS:]
             return made
@@ -74,9 +89,10 @@ class Program:
         out = frozenset(self.given[len(self.graph.inputs) :])
         if target is None:
             return self.derived("layouts", Guarded).find(values, lambda facts: layouts.place(self.graph, facts, out))
-        exact = private.is_deterministic()
-        plans = self.derived((target, exact), Guarded)
-        return plans.find(values, lambda facts: planner.plan(self.graph, facts, target, out, exact))
+        choices = self.derived(("tuned", target, tuning.edition), lambda: tuning.Choices(self.graph, target))
+        tuned, exact = choices.target_for(values), private.is_deterministic()
+        plans = self.derived((tuned, exact), Guarded)
+        return plans.find(values, lambda facts: planner.plan(self.graph, facts, tuned, out, exact))
 
     def writing(self) -> Program:
         """The same values, stored in the caller's tensors."""
