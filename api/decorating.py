@@ -11,7 +11,6 @@ import functools
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
@@ -47,7 +46,7 @@ def op(spec: str | os.PathLike[str] | Op) -> Callable[[Function], Function]:
     Arguments go to the op's parameters of the same names, and a method finds the others on `self`. The function's own
     body is run only by `topsc.verify`, as the reference; it may be `...`.
     """
-    place = Place.of(sys._getframe(1))
+    place = Place.of(inspect.currentframe().f_back)  # type: ignore[union-attr, arg-type]
     source, name = (spec, None) if isinstance(spec, Op) else _load(spec, place)
 
     def decorate(function: Any) -> Any:

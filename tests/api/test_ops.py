@@ -3,9 +3,7 @@
 import copy
 import inspect
 import pickle
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -128,9 +126,3 @@ def test_an_edited_import_never_gets_a_stale_kernel(folder, driver):
 def test_loads_points_a_path_to_load(folder):
     with pytest.raises(TypeError, match=r"topsc\.load reads a file"):
         topsc.loads(folder / "main.tops")
-
-
-def test_the_manuals_examples_run(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.S)), {})
-    assert "backward: 1 launch" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Ops under eager autograd, in each of its modes."""
 
+import functools
 import gc
 import weakref
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import topsc
 
@@ -190,6 +191,14 @@ def test_checkpointing_gives_the_same_gradients_and_masks(reentrant):
     result = checkpoint(block, x, w, use_reentrant=reentrant)
     result.sum().backward()
     assert_close((x.grad, w.grad), torch.autograd.grad(norm(x, w).flatten(), (x, w), 2.0 * (result != 0)))
+
+
+def test_selective_checkpointing_keeps_matrix_products_and_runs_ops_again():
+    x, w, m = leaves((2, 8), (8,), (8, 8))
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    result = checkpoint(lambda x: ops.norm(ops.norm(x, w) @ m, w), x, use_reentrant=False, context_fn=policy)
+    want = norm(norm(x, w) @ m, w)
+    assert_close(torch.autograd.grad(result, (x, w, m), x), torch.autograd.grad(want, (x, w, m), x))
 
 
 def test_dropout_draws_its_seed_from_torchs_generator():

@@ -164,6 +164,19 @@ assert not {"torch", "triton"} & set(sys.modules)
     assert len(list(folder.iterdir())) == 10
 
 
+@pytest.mark.slow
+def test_eight_processes_compile_one_op_into_one_empty_cache(folder):
+    code = f"""
+import torch, topsc
+sys.path.append({str(Path(__file__).parents[1] / "support")!r})
+from stand_in import stand_in
+with stand_in(), topsc.backend("triton"):
+    assert topsc.loads("op f(x: [N]) {{ return 2 * x }}").f(torch.arange(3.0)).tolist() == [0, 2, 4]
+"""
+    assert [process.wait() for process in [python(code) for _ in range(8)]] == [0] * 8
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_eight_threads_compile_once_while_others_interpret(compiles):
     def work(number):
         x = torch.full((8,), float(number))
