@@ -70,7 +70,7 @@ def _channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def _sources_of_channels(node: Node) -> list[Input]:
+def sources_of_channels(node: Node) -> list[Input]:
     """The inputs of the same rank whose axis 1 becomes axis 1 of `node`."""
     axes: dict[Node, set[int]] = {node: {1}}
     sources = []
@@ -112,7 +112,7 @@ class _Placer:
             # An input with one channel or one pixel is in both orders at once.
             sources = [
                 self.orders[node.name] == _channels_last(rank)
-                for node in _sources_of_channels(output.node)
+                for node in sources_of_channels(output.node)
                 if not self.facts.at_most(node.shape[1], 1)
                 and not self.facts.at_most(product(node.shape[2:]), 1)
                 and self.buffers[node].strides[1] != 0

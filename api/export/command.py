@@ -24,13 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WORDS",
         help='one more call to serve and tune for, as in --also "D=128 xs=5" or --also f64; may be repeated',
     )
-    parser.add_argument(
-        "--no-grad",
-        action="append",
-        default=[],
-        metavar="NAME,...",
-        help="tune for calls in which these tensors need no gradient",
-    )
+    calls.add_no_grad(parser)
     parser.add_argument(
         "--order",
         action="append",
@@ -46,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     path = None if options.output == "-" else options.output
     if path is not None:
         _refuse_strangers(path, options)
-    text = write_module(read_requests(options), TARGETS[options.arch])
+    text = write_module(read_requests(options), options.arch)
     if path is not None:
         _refuse_strangers(path, options)  # again, since a file may have appeared meanwhile
         files.write_atomically(path, text)

@@ -17,7 +17,7 @@ from topsc.export.formulas import Block
 from topsc.export.functions import Function
 from topsc.export.kinds import Kind, fixed_parameters, symbols_of
 from topsc.export.launches import number_variable
-from topsc.export.python import Locals, docstring, indented, quoted, tupled
+from topsc.export.python import Locals, condition, docstring, indented, quoted, tupled, without_unread
 
 _MOST_SHOWN = 8
 
@@ -50,9 +50,8 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
         frames.setdefault(_frame_tests(each.kind, local), []).append(each)
     always = False
     for tests, members in frames.items():
-        body, returns = _Frame(members[0].kind, local).write(members)
-        lines += _under(tests, body)
-        always = returns and not tests
+        body, always = _Frame(members[0].kind, local).write(tests, members)
+        lines += body
     if not always:
         arguments = ", ".join(f"{quoted(name)}: {variable}" for name, variable in own.items())
         summary = quoted(_summary(spec, served))
@@ -61,8 +60,7 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
 
 
 def _under(tests: Sequence[str], body: list[str]) -> list[str]:
-    text = " and ".join(dict.fromkeys(tests))
-    return [f"if {f'({text})' if len(text) > 100 else text}:", *indented(body)] if tests else body
+    return [condition("if", tests), *indented(body)] if tests else body
 
 
 def _label(spec: Spec, parameter: Parameter) -> str:
@@ -127,14 +125,14 @@ class _Frame:
 
     def __init__(self, kind: Kind, local: Locals) -> None:
         self.kind, self.spec, self.local, self.names = kind, kind.spec, local, local.names
-        self.block = Block(self.names, self._symbol, local.fresh)
+        self.block = Block(local, self._symbol)
         self.texts: dict[str, str] = {}
         self.equations: list[tuple[Axis, str]] = []
         signature = self.spec.definition.signature
         for parameter in self.spec.parameters:
             if parameter.kind == "ints" and isinstance(value := kind.arguments[parameter.name], list):
-                for index in range(len(value)):
-                    self.texts[signature.item_name(parameter.name, index)] = _item(local, (parameter.name, index))
+                for entry in range(len(value)):
+                    self.texts[signature.item_name(parameter.name, entry)] = _item(local, (parameter.name, entry))
         for parameter, index, tensor in _tensors(kind):
             rank, pattern = len(tensor.shape), parameter.pattern
             for place, axis in enumerate(pattern.spread(rank) if pattern else [None] * rank):
@@ -150,55 +148,72 @@ class _Frame:
     def _symbol(self, name: str) -> str:
         return self.texts.get(name) or number_variable(self.kind, self.local, name)
 
-    def write(self, members: Sequence[Served]) -> tuple[list[str], bool]:
+    def write(self, frame_tests: Sequence[str], members: Sequence[Served]) -> tuple[list[str], bool]:
         """The lines, and whether they return from every call."""
-        self._solve()
-        self._check_tensors()
+        self._check_tensors(self._solve())
         tests: list[str] = []
         for each in members:
-            tests = self._kind_tests(each)
-            body = self._call(each)
+            tests, body = self._kind_tests(each), self._call(each)
+            if len(members) == 1 and (lines := without_unread([*self.block.lines, *body], tests)) == body:
+                return _under([*frame_tests, *tests], lines), not (frame_tests or tests)
             self.block.lines += _under(tests, body)
             if not tests:
                 break
-        return self.block.lines, not tests
+        return _under(frame_tests, without_unread(self.block.lines)), not (frame_tests or tests)
 
-    def _solve(self) -> None:
-        block, signature = self.block, self.spec.definition.signature
+    def _solve(self) -> set[str]:
+        """Gives the tensors whose shapes need no check, since each of their axes is what defines a size."""
+        block, signature, lead = self.block, self.spec.definition.signature, None
+        singles = {}
         for parameter, index, _ in _tensors(self.kind):
-            if (pattern := parameter.pattern) and (start := pattern.ellipsis) is not None:
-                span = f"[{start or ''}:{start - len(pattern.axes) or ''}]".replace("[:]", "")
-                block.lines.append(
-                    f"{self.local('own', 'lead')} = {_item(self.local, (parameter.name, index))}.shape{span}"
-                )
-                break
+            item, pattern = _item(self.local, (parameter.name, index)), parameter.pattern
+            if pattern and (start := pattern.ellipsis) is not None and lead is None:
+                lead, span = item, f"[{start or ''}:{start - len(pattern.axes) or ''}]".replace("[:]", "")
+                block.lines.append(f"{self.local('own', 'lead')} = {item}.shape{span}")
+            if pattern and index is None and (pattern.ellipsis is None or item == lead):
+                singles[item] = pattern
         known = [name for name in signature.sizes if self.kind.arguments.get(name) is not None]
         for name in known:
             self._require(block, f"{self._symbol(name)} < 0", f"{name} must not be negative, as it is a size", [name])
-        for place, name in solving_order([axis for axis, _ in self.equations], known):
-            axis, text = self.equations[place]
-            others = [other for each, other in self.equations if each.size == axis.size]
-            self.texts[""] = (
-                f"{self.names.helper('wider')}({', '.join(others)})" if axis.or_one and others[1:] else text
-            )
-            slope, rest = axis.linear[name]
-            solution = (
-                block.size(symbol("") - rest) if slope == 1 else block.divided("floordiv", symbol("") - rest, slope)[0]
-            )
-            if rest != 0 or not slope.is_nonnegative:
-                solution = f"{self.names.builtin('max')}({solution}, 0)"
-            block.lines.append(f"{self._symbol(name)} = {solution}")
 
-    def _check_tensors(self) -> None:
-        block, dtypes = self.block, dict(self.local.parameters)
+        order = solving_order([axis for axis, _ in self.equations], known)
+        bare = {
+            text: self._symbol(name)
+            for place, name in order
+            for axis, text in [self.equations[place]]
+            if axis.size is not None and axis.size.as_symbol and not axis.or_one
+        }
+        own = {item: [text for _, text in self.equations if text.startswith(f"{item}.")] for item in singles}
+        defining = {item for item, texts in own.items() if all(text in bare for text in texts)}
+        unpacked: set[str] = set()
+        for item, pattern in singles.items():
+            if item in defining and pattern.ellipsis is None and len(own[item]) == len(pattern.axes) > 1:
+                block.lines.append(f"{', '.join(bare[text] for text in own[item])} = {item}.shape")
+                unpacked.update(own[item])
+        for place, name in order:
+            if self.equations[place][1] not in unpacked:
+                solution = self._solution(*self.equations[place], name)
+                block.lines.append(f"{self._symbol(name)} = {solution}")
+        return defining
+
+    def _solution(self, axis: Axis, text: str, name: str) -> str:
+        others = [other for each, other in self.equations if each.size == axis.size]
+        self.texts[""] = f"{self.names.helper('wider')}({', '.join(others)})" if axis.or_one and others[1:] else text
+        slope, rest = axis.linear[name]
+        excess = symbol("") - rest
+        solution = self.block.size(excess) if slope == 1 else self.block.divided("floordiv", excess, slope)[0]
+        return solution if rest == 0 and slope.is_nonnegative else f"{self.names.builtin('max')}({solution}, 0)"
+
+    def _check_tensors(self, defining: set[str]) -> None:
+        block, own = self.block, self.local.parameters
         dtypes = {
-            p.name: dtypes[p.name] for p in self.spec.parameters if p.kind == "dtype" and self.kind.arguments[p.name]
+            p.name: own[p.name] for p in self.spec.parameters if p.kind == "dtype" and self.kind.arguments[p.name]
         }
         for parameter, index, _ in _tensors(self.kind):
             if index:
                 continue
             subject = f"{_label(self.spec, parameter)}, {self.local.parameters[parameter.name]}"
-            if pattern := parameter.pattern:
+            if (pattern := parameter.pattern) and own[parameter.name] not in defining:
                 axes = [
                     self._extent(axis) for axis in pattern.spread(len(pattern.axes) + (pattern.ellipsis is not None))
                 ]
@@ -221,17 +236,20 @@ class _Frame:
         kind, names, tests = served.kind, self.names, []
         groups = served.floats.groups if served.floats else ()
         free = {place for group in groups for place in group}
+        alone = [self._dtype(group[0]) for group in groups if len(group) == 1]
+        if len(alone) > 2:
+            tests.append(f"{names.helper('FLOATS')}.keys() >= {{{', '.join(alone)}}}")
+        else:
+            tests += [f"{dtype} in {names.helper('FLOATS')}" for dtype in alone]
         for group in groups:
-            dtypes = ", ".join(map(self._dtype, group))
-            tests.append(
-                f"{names.helper('are_floats')}({dtypes})" if group[1:] else f"{dtypes} in {names.helper('FLOATS')}"
-            )
+            if len(group) > 1:
+                tests.append(f"{names.helper('are_floats')}({', '.join(map(self._dtype, group))})")
         for parameter in self.spec.parameters:
             name, value = self.local.parameters[parameter.name], kind.arguments[parameter.name]
             if isinstance(value, bool):
                 tests.append(name if value else f"not {name}")
             elif isinstance(value, str | DType) and (parameter.name, None) not in free:
-                tests.append(f"{name} == {names.literal(value)}")
+                tests.append(f"{name} {'==' if isinstance(value, str) else 'is'} {names.literal(value)}")
             elif parameter.kind == "ints" and isinstance(value, list):
                 tests += [f"{name}[{index}] {'<' if item < 0 else '>='} 0" for index, item in enumerate(value)]
         for parameter, index, tensor in _tensors(kind):
@@ -257,17 +275,15 @@ class _Frame:
         error = f"{self.names.helper('broken')}({quoted(f'{self.spec.name}: {message}')}, {{{shown[2:]}}})"
         block.lines += _under([failure], [f"raise {error}"])
 
-    def _check(self, block: Block, condition: Condition) -> None:
-        text = condition.text if len(condition.text) <= 200 else condition.reason or condition.text
-        self._require(
-            block, block.test(~condition.relation), f"it needs {text}", sorted(symbols_of(condition.relation))
-        )
+    def _check(self, block: Block, needed: Condition) -> None:
+        text = needed.text if len(needed.text) <= 200 else needed.reason or needed.text
+        self._require(block, block.test(~needed.relation), f"it needs {text}", sorted(symbols_of(needed.relation)))
 
     def _call(self, served: Served) -> list[str]:
         block, instance, function = self.block.nested(), served.kind.instance, served.function
         torch = self.names.builtin("torch")
-        for condition in instance.conditions:
-            self._check(block, condition)
+        for needed in instance.conditions:
+            self._check(block, needed)
         items = instance.results.items
         outputs = [self.local("tensor", output.name) for output in instance.graph.outputs]
         if function:
@@ -275,7 +291,8 @@ class _Frame:
             inputs = [
                 seed if s.parameter is None else _item(self.local, (s.parameter, s.index)) for s in instance.sources
             ]
-            call = f"{function.name}.apply({', '.join([*inputs, *(self._carried(served, key) for key in function.carried)])})"
+            carried = [self._carried(served, key) for key in function.carried]
+            call = f"{function.name}.apply({', '.join([*inputs, *carried])})"
             if all(item.kind == "tensor" for item in items) and instance.results.is_tuple == (len(items) > 1):
                 return [*block.lines, f"return {call}"]
             if not instance.results.is_tuple and len(outputs) > 1:
@@ -290,10 +307,10 @@ class _Frame:
 
     def _carried(self, served: Served, key: Hashable) -> str:
         match key:
-            case ("dtype", numbers) if served.floats:
+            case ("dtype", tuple(numbers)) if served.floats:
                 dtypes = [self._dtype(served.floats.groups[number][0]) for number in numbers]
                 return f"{self.names.helper('common')}({', '.join(dtypes)})" if dtypes[1:] else dtypes[0]
-            case (name,):
+            case (str(name),):
                 return self.local("own", name)
         return self._symbol(str(key))
 
@@ -317,7 +334,7 @@ def _summary(spec: Spec, served: Sequence[Served]) -> str:
             found.append(("... of length", f"{lengths[0]} to {lengths[-1]}" if lengths else len(axes[1])))
         fixed = fixed_parameters(spec, kind.instance).values()
         for name, value in kind.arguments.items():
-            if name in fixed or isinstance(value, str):
+            if name in fixed or isinstance(value, str) or (isinstance(value, DType) and (name, None) not in free):
                 found.append((f"{name} =", value))
             elif isinstance(value, list):
                 found.append((f"{name} of length", len(value)))

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from topsc.codegen.plan import View
-from topsc.codegen.sheet import identifier
 from topsc.dsl.graph import Input, Node, Slice
 from topsc.dsl.sizes import Shape
+from topsc.export.folding import WIDTH
 from topsc.export.formulas import Block
 from topsc.export.kernels import Kernels
-from topsc.export.kinds import Kind
+from topsc.export.kinds import Kind, symbols_of
 from topsc.export.launches import PassWriter
 from topsc.export.passes import Branch, Passes
-from topsc.export.python import Locals, indented, quoted, tupled
+from topsc.export.python import Locals, condition, docstring, indented, quoted, tupled
+
+_MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -34,32 +38,76 @@ def write_function(kind: Kind, passes: Passes, local: Locals, kernels: Kernels) 
     forward.write()
     backward.write()
     ctx, torch = local("own", "ctx"), names.builtin("torch")
-    carried = forward.carried | backward.carried
+    carried = _in_order(kind, forward.carried | backward.carried)
+    backward.carried = _in_order(kind, backward.carried)
     inputs = [forward.tensor(node.name) for node in kind.instance.graph.inputs]
     results = [forward.tensor(output.name) for output in kind.instance.graph.outputs]
-    live = {index for indices in passes.reaching.values() for index in indices}
-    inert = [result for index, result in enumerate(results) if index not in live]
 
-    lines = forward.block.lines
-    lines += [f"{ctx}.mark_non_differentiable({', '.join(inert)})"] * bool(inert)
+    lines = [*forward.block.lines, *_constant_results(kind, passes, local, results)]
     if passes.derived:
-        kept = [*backward.carried.values(), *(f"{names.helper('layout')}({name})" for name in backward.held("layout"))]
-        lines += [
-            f"{ctx}.save_for_backward({', '.join(saved)})" for saved in [backward.held("input", "output")] if saved
-        ]
-        lines += [f"{ctx}.kept = {tupled(kept)}"] * bool(kept)
+        if saved := backward.held("input", "output"):
+            lines.append(f"{ctx}.save_for_backward({', '.join(saved)})")
+        if kept := [*backward.carried.values(), *(f"{names.helper('layout')}({name})" for name in backward.models())]:
+            lines.append(f"{ctx}.kept = {tupled(kept)}")
         lines.append(f"{ctx}.set_materialize_grads(False)")
     header = f"def forward({', '.join([ctx, *inputs, *carried.values()])}):"
-    body = ["@staticmethod", header, *indented([*lines, f"return {_several(results)}"])]
+    body = ["@staticmethod", header, *indented([*lines, f"return {', '.join(results)}"])]
     if passes.derived:
         body += ["", "@staticmethod", *backward.method(ctx, len(carried))]
-    name = names.take(names.prefix + "".join(map(str.capitalize, identifier(kind.spec.name).split("_"))))
+    if about := _about(kind, carried):
+        body = [*docstring(about), "", *body]
+    name = names.take(names.prefix + "".join(map(str.capitalize, kind.stem.split("_"))))
     return Function(name, [f"class {name}({torch}.autograd.Function):", *indented(body)], list(carried))
 
 
-def _several(items: Sequence[str]) -> str:
-    text = ", ".join(items)
-    return f"({text})" if len(text) > 80 and len(items) > 1 else text
+def _in_order(kind: Kind, carried: dict[Hashable, str]) -> dict[Hashable, str]:
+    """Numbers as the signature has them, then the sizes of `...`, dtypes and the device."""
+    places = {name: place for place, name in enumerate(kind.values)}
+
+    def place(key: Hashable) -> tuple[int, object]:
+        if isinstance(key, tuple):
+            return ["lead", "dtype", "device"].index(key[0]) + 1, key[1:]
+        return 0, places.get(str(key), len(places))
+
+    return {key: carried[key] for key in sorted(carried, key=place)}
+
+
+def _about(kind: Kind, carried: dict[Hashable, str]) -> str:
+    calls = []
+    for tuning in kind.tunings:
+        sizes = [f"{name}={n}" for key, name in carried.items() if type(n := tuning.values.get(str(key))) is int]
+        shown = [*sizes[:_MOST_SHOWN], "and so on"] if len(sizes) > _MOST_SHOWN else sizes
+        calls += [", ".join(shown)] if shown else []
+    sentences = [f"Tuned for {', and for '.join(calls)}."] if calls else []
+    if kind.frozen:
+        sentences.append(f"For calls that need no gradient for {', '.join(sorted(kind.frozen))}.")
+    return textwrap.fill(" ".join(sentences), WIDTH - 10)
+
+
+def _constant_results(kind: Kind, passes: Passes, local: Locals, results: list[str]) -> list[str]:
+    """As in PyTorch, a result needs a gradient only if an input that it depends on does."""
+    inputs, ctx = [node.name for node in kind.instance.graph.inputs], local("own", "ctx")
+    sources = {
+        result: [str(place) for place, name in enumerate(inputs) if index in passes.reaching.get(name, ())]
+        for index, result in enumerate(results)
+    }
+    able = sum(
+        node.dtype.is_float and source.parameter not in kind.frozen
+        for node, source in zip(kind.instance.graph.inputs, kind.instance.sources, strict=True)
+    )
+    partial = {result: places for result, places in sources.items() if len(places) < able or not places}
+    if not partial:
+        return []
+    if not any(partial.values()):
+        return [f"{ctx}.mark_non_differentiable({', '.join(partial)})"]
+    pairs = [f"({result}, [{', '.join(places)}])" for result, places in partial.items()]
+    return [f"{local.names.helper('mark_constants')}({', '.join([ctx, *pairs])})"]
+
+
+def _unpacked(names: Sequence[str]) -> str:
+    """In brackets if there is one name, or if the line may have to be folded."""
+    text = ", ".join(names)
+    return tupled(names) if len(names) == 1 or len(text) > WIDTH - 30 else text
 
 
 def _flattened_inputs(kind: Kind) -> set[str]:
@@ -99,6 +147,41 @@ class _Backward(PassWriter):
     def held(self, *kinds: str) -> list[str]:
         return [self.tensor(node.name) for node in self._inputs(*kinds)]
 
+    @cached_property
+    def _tested(self) -> set[str]:
+        """The tensors whose layouts choose a branch."""
+        guards = (guard for branch in self.passes.backward for guard in branch.guards)
+        names = {name.partition(".")[0] for guard in guards for name in symbols_of(guard)}
+        return names.union(*(branch.dense for branch in self.passes.backward))
+
+    def models(self) -> list[str]:
+        """The inputs of which only the layout is kept, for a gradient to copy."""
+        copied = {
+            output.like
+            for branch in self.passes.backward
+            for output, result in zip(branch.graph.outputs, branch.plan.results, strict=True)
+            if not isinstance(result, View)
+        }
+        return [self.tensor(node.name) for node in self._inputs("layout") if node.name in copied | self._tested]
+
+    @cached_property
+    def _read(self) -> set[Node]:
+        """What the pass looks into, which leaves out a cotangent that is only handed on."""
+        found: set[Node] = {node for node in self._inputs("cotangent") if node.name in self._tested}
+        for branch in self.passes.backward:
+            found.update(operand for node in branch.graph.nodes() for operand in node.operands)
+            for number, (output, result) in enumerate(zip(branch.graph.outputs, branch.plan.results, strict=True)):
+                if not (isinstance(result, View) and self._is_handed_on(number)):
+                    found.add(output.node)
+        return found
+
+    def _is_handed_on(self, number: int) -> bool:
+        """Whether that gradient is a cotangent as it came, and None when that is."""
+        assert self.passes.derived
+        owner = self.kind.instance.graph.inputs[self._owner(number)]
+        node = self.passes.derived.graph.outputs[number].node
+        return isinstance(node, Input) and len(self.passes.reaching[owner.name]) == 1
+
     def _owner(self, number: int) -> int:
         """The place of the input whose gradient is the output with that number."""
         assert self.passes.derived
@@ -124,18 +207,16 @@ class _Backward(PassWriter):
 
     def demands(self, branch: Branch) -> list[str]:
         cotangents = [] if branch.is_general else list(self._inputs("cotangent"))
-        return [f"{self.given(node.name)} is not None" for node in cotangents if len(cotangents) > 1]
+        return [f"{self.given(node.name)} is not None" for node in cotangents if len(self.passes.live) > 1]
 
     def view(self, block: Block, number: int, view: View) -> str:
-        assert self.passes.derived
-        node = self.passes.derived.graph.outputs[number].node
-        return self.given(node.name) if isinstance(node, Input) else super().view(block, number, view)
+        return self.given(view.base.name) if self._is_handed_on(number) else super().view(block, number, view)
 
     def finish(self, block: Block, branch: Branch) -> None:
-        """Autograd keeps as `.grad`, and later adds into, a tensor that it alone holds; so overlapping views are held."""
+        """Holds views that overlap, since autograd keeps as `.grad`, and adds into, a tensor that it alone holds."""
         sharing: dict[object, dict[Node, str]] = {}
-        for result, output in zip(branch.plan.results, branch.graph.outputs, strict=True):
-            if isinstance(result, View) and not isinstance(output.node, Input):
+        for number, (result, output) in enumerate(zip(branch.plan.results, branch.graph.outputs, strict=True)):
+            if isinstance(result, View) and not self._is_handed_on(number):
                 sharing.setdefault(result.base, {}).setdefault(output.node, self.tensor(output.name))
         held = [name for views in sharing.values() if not _are_apart(list(views)) for name in views.values()]
         if held:
@@ -145,14 +226,11 @@ class _Backward(PassWriter):
         if not self.passes.derived:
             return
         block, results = self.block, self.kind.instance.graph.outputs
-        read = {node for branch in self.passes.backward for node in branch.graph.nodes()}
         for node, place in self._inputs("output").items():
             if place < len(results) and self.full_shape(block, node.shape) != (flat := block.sizes(node.shape)):
                 block.lines.append(f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({flat})")
-        passed_on = {output.node for output in self.passes.derived.graph.outputs}
-        used = {operand for node in read for operand in node.operands} | (read - passed_on)
         for node in self._inputs("cotangent"):
-            if node in used or any(branch.plan.launches or branch.dense for branch in self.passes.backward):
+            if node in self._read:
                 given = [self.given(node.name), block.sizes(node.shape), self.dtype(node.dtype), self.device]
                 block.lines.append(f"{self.tensor(node.name)} = {self.names.helper('cotangent')}({', '.join(given)})")
         if self.passes.backward:
@@ -170,29 +248,31 @@ class _Backward(PassWriter):
             shape, dtype = self._shape_of(self.block, node), self.dtype(node.dtype, self._groups_of(place))
             text = self.local("zeros", node.name, f"d_{node.name}")
             self.block.lines.append(f"{text} = {self.torch}.zeros({shape}, dtype={dtype}, device={self.device})")
-        cotangents = self._inputs("cotangent")
-        feeding = [
-            self.given(each.name) for each, index in cotangents.items() if index in self.passes.reaching[node.name]
-        ]
-        if len(feeding) == len(cotangents):
+        feeding = self.passes.reaching[node.name]
+        if len(feeding) == len(self.passes.live):
             return text
-        return f"None if {' and '.join(f'{name} is None' for name in feeding)} else {text}"
+        return f"None if {' and '.join(f'{self.arguments[index]} is None' for index in feeding)} else {text}"
+
+    @cached_property
+    def arguments(self) -> list[str]:
+        """What autograd passes for each result."""
+        read = {index: node.name for node, index in self._inputs("cotangent").items()}
+        outputs = enumerate(self.kind.instance.graph.outputs)
+        return [self.given(read.get(index, f"d_{output.name}")) for index, output in outputs]
 
     def method(self, ctx: str, numbers: int) -> list[str]:
-        cotangents = {index: self.given(node.name) for node, index in self._inputs("cotangent").items()}
-        outputs = self.kind.instance.graph.outputs
-        arguments = [cotangents.get(index) or self.given(f"d_{output.name}") for index, output in enumerate(outputs)]
-        absent = " and ".join(f"{name} is None" for name in cotangents.values())
         lines = [
             f"{self.names.helper('first_order_only')}({quoted(self.kind.spec.name)})",
-            f"if {f'({absent})' if len(absent) > 100 else absent}:",
+            condition("if", [f"{self.arguments[index]} is None" for index in self.passes.live]),
             f"    return (None,) * {len(self.answers) + numbers}",
         ]
-        kept = [*self.carried.values(), *self.held("layout")]
+        kept = [*self.carried.values(), *self.models()]
         for names, source in ((self.held("input", "output"), "saved_tensors"), (kept, "kept")):
-            lines += [f"{tupled(names) if len(names) == 1 else _several(names)} = {ctx}.{source}"] * bool(names)
-        lines += [*self.block.lines, f"return {_several([*self.answers, *['None'] * numbers])}"]
-        return [f"def backward({', '.join([ctx, *arguments])}):", *indented(lines)]
+            if names:
+                lines.append(f"{_unpacked(names)} = {ctx}.{source}")
+        nothing = [f"*(None,) * {numbers}"] if numbers > 3 else ["None"] * numbers
+        lines += [*self.block.lines, f"return {', '.join([*self.answers, *nothing])}"]
+        return [f"def backward({', '.join([ctx, *self.arguments])}):", *indented(lines)]
 
 
 def _are_apart(nodes: Sequence[Node]) -> bool:

@@ -15,10 +15,14 @@ from topsc.codegen.library import HELPERS
 from topsc.codegen.plan import Constexpr, Float, Integer, Launch, Pointer
 from topsc.dsl.dtypes import DType
 from topsc.export.floats import ROUNDED, STORED
-from topsc.export.python import INDENT, Globals, Namespace, quoted
+from topsc.export.folding import INDENT
+from topsc.export.guards import Divisors
+from topsc.export.masks import spread_conditions
+from topsc.export.python import Globals, Namespace, quoted
 
 _TYPE_NAMES = {STORED: "FLOAT", ROUNDED: "ROUNDED"}
 _MOST_SPECIALISED = 32  # each such argument can multiply the binaries that one kernel needs
+_SEEN = 16  # Triton notices by itself that an argument is a multiple of this
 _OWN_NAME = "\0"
 
 
@@ -38,6 +42,7 @@ class Fitting:
     stand_ins: bool
     mixed: bool
     renamed: Mapping[str, str]
+    divisors: Divisors
 
 
 class Kernels:
@@ -80,7 +85,7 @@ class Kernels:
             passed = [name for name in types.values() if name in editor.types]
             is_entry = function is own[-1]
             if is_entry:
-                decorator, declared, restated = _entry(launch, fitting.is_general, renamed)
+                decorator, declared, restated = _entry(launch, fitting, renamed)
             else:
                 declared = [_declared(argument, renamed) for argument in function.args.args]
                 decorator, restated = "@triton.jit", []
@@ -109,15 +114,14 @@ def _declared(argument: ast.arg, renamed: Mapping[str, str]) -> str:
     return renamed.get(argument.arg, argument.arg) + annotation
 
 
-def _entry(launch: Launch, is_general: bool, renamed: Mapping[str, str]) -> tuple[str, list[str], list[str]]:
+def _entry(launch: Launch, fitting: Fitting, renamed: Mapping[str, str]) -> tuple[str, list[str], list[str]]:
     """The decorator, the parameters and the first lines of the function that is launched.
 
     A tuned kernel is compiled once, for the multiples that its guards ensure. A general one lets Triton specialise it
     for strides of 1 and multiples of 16, which gives wide accesses where the call allows them.
     """
-    integers = [parameter for parameter in launch.parameters if isinstance(parameter, Integer)]
-    specialised = is_general and len(integers) <= _MOST_SPECIALISED
-    declared, restated = [], []
+    specialised = fitting.is_general and sum(isinstance(p, Integer) for p in launch.parameters) <= _MOST_SPECIALISED
+    declared, restated, unspecialised = [], [], []
     for parameter in launch.parameters:
         name, annotation = renamed.get(parameter.name, parameter.name), ""
         match parameter:
@@ -129,15 +133,16 @@ def _entry(launch: Launch, is_general: bool, renamed: Mapping[str, str]) -> tupl
                 # A stride only ever multiplies a 64-bit index, and an annotation would hide that it is 1.
                 is_stride = specialised and (symbol := value.as_symbol) is not None and ".stride(" in symbol.name
                 annotation = ": tl.int64" if wide and not is_stride else ""
-                restated += [f"{name} = {name} // {multiple} * {multiple}"] * (multiple > 1)
+                if fitting.divisors.of(value) % _SEEN:
+                    if multiple > 1:
+                        restated.append(f"{name} = {name} // {multiple} * {multiple}")
+                    if not specialised:
+                        unspecialised.append(quoted(name))
         declared.append(name + annotation)
-    plain = ", ".join(quoted(renamed.get(parameter.name, parameter.name)) for parameter in integers)
-    decorator = "@triton.jit" if specialised or not integers else f"@triton.jit(do_not_specialize=[{plain}])"
-    return (
-        decorator,
-        declared,
-        ["# These are multiples already; saying so allows wide accesses."] * bool(restated) + restated,
-    )
+    decorator = f"@triton.jit(do_not_specialize=[{', '.join(unspecialised)}])" if unspecialised else "@triton.jit"
+    if restated:
+        restated.insert(0, "# These are multiples already; saying so allows wide accesses.")
+    return decorator, declared, restated
 
 
 def _stored_pointers(launch: Launch, functions: list[ast.FunctionDef]) -> dict[str, set[str]]:
@@ -165,10 +170,21 @@ class _Editor:
                 if isinstance(node, ast.Name) and node.id in renamed:
                     self._replace(node, renamed[node.id])
 
-    def _replace(self, node: ast.expr, text: str, start: int | None = None) -> None:
+    def _replace(self, node: ast.expr, text: str) -> None:
         assert node.end_col_offset is not None and node.lineno == node.end_lineno
-        edit = (node.col_offset if start is None else start, node.end_col_offset, text)
-        self._edits.setdefault(node.lineno, []).append(edit)
+        self._edits.setdefault(node.lineno, []).append((node.col_offset, node.end_col_offset, text))
+
+    def _surround(self, node: ast.expr, before: str, after: str, dropped: tuple[int, int] = (0, 0)) -> None:
+        """`dropped` counts the characters that go, before the node and after it."""
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        self._edits.setdefault(node.lineno, []).append((node.col_offset - dropped[0], node.col_offset, before))
+        end = node.end_col_offset
+        self._edits.setdefault(node.end_lineno, []).append((end, end + dropped[1], after))
+
+    def _in_brackets(self, node: ast.expr) -> bool:
+        assert node.end_lineno is not None
+        before, after = self.lines[node.lineno - 1], self.lines[node.end_lineno - 1]
+        return before[: node.col_offset].endswith("(") and after[node.end_col_offset :].startswith(")")
 
     def fit(
         self, types: Mapping[DType, str], stored: set[str], callees: Mapping[str, tuple[str, list[str]]], names: Globals
@@ -180,22 +196,17 @@ class _Editor:
         for node in nodes:
             match node:
                 case ast.Call(
-                    ast.Attribute(ast.Name("tl"), "store"),
-                    [_, ast.Call(ast.Attribute(_, "to") as to, [dtype]) as value, *_],
+                    ast.Attribute(ast.Name("tl"), "store"), [_, ast.Call(ast.Attribute(value, "to"), [dtype]), *_]
                 ):
                     if spelled.get(ast.unparse(dtype)) == types.get(STORED, ""):  # a store converts by itself
-                        assert to.end_col_offset is not None
-                        end = to.end_col_offset - len(".to")
-                        if to.value.end_col_offset != end:
-                            self._edits.setdefault(node.lineno, []).append((value.col_offset, value.col_offset + 1, ""))
-                            end -= 1
-                        self._replace(value, "", end)
+                        brackets = self._in_brackets(value)
+                        self._surround(value, "", "", (brackets, brackets + len(f".to({ast.unparse(dtype)})")))
                         dropped.add(dtype)
                 case ast.Call(ast.Attribute(ast.Name("tl"), "load"), [pointer, *_]) if node not in converted:
                     while isinstance(pointer, ast.BinOp):
                         pointer = pointer.left
                     if ast.unparse(pointer) in stored:
-                        self._replace(node, f".to({types[STORED]})", node.end_col_offset)
+                        self._surround(node, "", f".to({types[STORED]})")
                         self.types.add(types[STORED])
                 case ast.Attribute(ast.Name("tl"), "device_assert"):
                     self._replace(node, names.helper("assert"))
@@ -210,23 +221,27 @@ class _Editor:
                     self._statements |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1))
                     self._statements[node.lineno] = " " * node.col_offset + f"{callee}({', '.join(given + passed)})"
                     self.types.update(passed)
+        for condition in spread_conditions(self.function):
+            brackets = self._in_brackets(condition)
+            self._surround(condition, "tl.where(", ", True, False)", (brackets, brackets))
         self._drop_unread(nodes)
 
     def _drop_unread(self, nodes: list[ast.AST]) -> None:
         """Drops the lines that make a value which nothing reads, such as the index of a loop with one step."""
         reads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-        assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+        assignments = {node: node.targets[0] for node in nodes if isinstance(node, ast.Assign)}
+        updated = {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
         while True:
-            read = {node.id for node in reads}
-            idle = [a for a in assignments if isinstance(a.targets[0], ast.Name) and a.targets[0].id not in read]
+            read = updated | {node.id for node in reads}
+            idle = [each for each, name in assignments.items() if isinstance(name, ast.Name) and name.id not in read]
             if not idle:
                 break
-            self._statements |= dict.fromkeys(assignment.lineno for assignment in idle)
-            gone = {assignment.lineno for assignment in idle}
+            gone = {number for each in idle for number in range(each.lineno, (each.end_lineno or 0) + 1)}
+            self._statements |= dict.fromkeys(gone)
             reads = [node for node in reads if node.lineno not in gone]
-            assignments = [assignment for assignment in assignments if assignment.lineno not in gone]
-        for assignment in assignments:
-            for target in getattr(assignment.targets[0], "elts", ()):
+            assignments = {each: name for each, name in assignments.items() if each.lineno not in gone}
+        for names in assignments.values():
+            for target in getattr(names, "elts", ()):
                 if target.id not in read:
                     self._replace(target, "_")
 

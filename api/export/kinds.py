@@ -7,8 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from topsc.codegen.sheet import identifier
 from topsc.dsl import reals
 from topsc.dsl.binding import Binding
+from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Relation
 from topsc.dsl.sizes import Size, Values
 from topsc.dsl.spec import Instance, Parameter, Spec, TensorType
@@ -19,6 +21,9 @@ from topsc.grammar.errors import ShapeError
 
 MOST_NEIGHBOURS = 16
 """For each call that is asked for."""
+_MOST_TRAITS = 4
+_TYPICAL = {"float": 0.25, "int": 1, "dtype": DType.f32}
+"""For a parameter that the call leaves at None."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,10 @@ class Tuning:
 
 @dataclass(eq=False)
 class Kind:
-    """All calls that share a graph. `arguments` and `values` are those of one of them."""
+    """All calls that share a graph. `arguments` and `values` are those of one of them.
+
+    `traits` are words for how it differs from the op's first kind.
+    """
 
     spec: Spec
     arguments: Mapping[str, Any]
@@ -52,6 +60,12 @@ class Kind:
     floats: floats.Floats | None
     frozen: frozenset[str]
     tunings: list[Tuning] = field(default_factory=list)
+    traits: tuple[str, ...] = ()
+
+    @property
+    def stem(self) -> str:
+        """The start of the names of its kernels and its class."""
+        return "_".join(identifier(word).rstrip("_") for word in (self.spec.name, *self.traits))
 
 
 def kinds_of(requests: Sequence[Request]) -> list[Kind]:
@@ -71,7 +85,27 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
     for request in requests:
         for arguments in _neighbourhood(request.spec, request.arguments):
             add(request, arguments, frozenset(), tuned=False)
+    first, *others = kinds.values()
+    for kind in others:
+        kind.traits = tuple(dict.fromkeys(_traits(kind, first)))[:_MOST_TRAITS]
     return sorted(kinds.values(), key=lambda kind: (kind.flattening is not None, -len(kind.frozen)))
+
+
+def _traits(kind: Kind, first: Kind) -> Iterator[str]:
+    for name, value in kind.arguments.items():
+        other = first.arguments[name]
+        if (value is None) != (other is None):
+            yield f"no_{name}" if value is None else f"with_{name}"
+        elif isinstance(value, bool) and value != other:
+            yield name if value else f"not_{name}"
+        elif isinstance(value, list) and isinstance(other, list) and len(value) != len(other):
+            yield f"{name}{len(value)}"
+        elif isinstance(value, TensorType) and value.dtype is not other.dtype:
+            yield str(value.dtype)
+        elif isinstance(value, str | DType) and value != other:
+            yield str(value).lower()
+    if first.frozen and not kind.frozen:
+        yield "all_grads"
 
 
 def _widened(request: Request, arguments: Mapping[str, Any], frozen: frozenset[str]) -> Iterator[Kind]:
@@ -116,8 +150,10 @@ def _neighbours(spec: Spec, arguments: Mapping[str, Any]) -> Iterator[Mapping[st
         name, value = parameter.name, arguments[parameter.name]
         if parameter.optional and value is not None:
             yield {**arguments, name: None}
-        if parameter.kind == "bool" or (parameter.kind == "float" and value is None):
-            yield {**arguments, name: not value if parameter.kind == "bool" else 0.25}
+        if parameter.kind == "bool":
+            yield {**arguments, name: not value}
+        elif value is None and parameter.kind in _TYPICAL:
+            yield {**arguments, name: _TYPICAL[parameter.kind]}
         if isinstance(value, TensorType) and parameter.pattern:
             for place, axis in enumerate(parameter.pattern.spread(len(value.shape))):
                 if axis and axis.or_one and axis.size is not None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from topsc.codegen import plan
 from topsc.codegen.layouts import dense_strides
@@ -11,16 +12,19 @@ from topsc.codegen.plan import Buffer, View
 from topsc.codegen.sheet import identifier
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Output
-from topsc.dsl.sizes import Shape
+from topsc.dsl.sizes import Opaque, Shape, Size
 from topsc.export.floats import ROUNDED, STORED
-from topsc.export.formulas import Block, tightest
+from topsc.export.formulas import Block
+from topsc.export.guards import Divisors
 from topsc.export.kernels import Fitting, Kernels
 from topsc.export.kinds import Kind
 from topsc.export.passes import Branch, Passes, channel_sources
-from topsc.export.python import Locals, indented, quoted, tupled
+from topsc.export.python import Locals, condition, indented, quoted, tupled
 
 _LAYOUT = re.compile(r"(.+)\.(address|given|stride\(\d+\))")
 _BITS = (DType.f8e4m3, DType.f8e5m2)
+_LONGEST_ARGUMENT = 24
+_LONGEST_GRID = 64
 
 
 class PassWriter:
@@ -33,7 +37,7 @@ class PassWriter:
         self.kind, self.passes, self.local, self.kernels, self.title = kind, passes, local, kernels, title
         self.names = local.names
         self.carried: dict[Hashable, str] = {}
-        self.block = Block(self.names, self._symbol, local.fresh)
+        self.block = Block(local, self._symbol)
 
     @property
     def torch(self) -> str:
@@ -64,8 +68,10 @@ class PassWriter:
             return self.names.literal(dtype)
         every = tuple(range(len(floats.groups)))
         numbers = floats.rounding if dtype is ROUNDED else tuple(sorted(set(groups or every)))
-        wish = "dtype" if numbers == every else "_".join([*(floats.groups[n][0][0] for n in numbers[:3]), "dtype"])
-        return self.carried.setdefault(("dtype", numbers), self.local("dtype", f"{wish} {numbers}", wish))
+        firsts = [floats.groups[number][0] for number in numbers[:3]]
+        wish = "_".join([*(name if index is None else f"{name}{index}" for name, index in firsts), "dtype"])
+        variable = self.local("own", "dtype") if numbers == every else self.local(f"dtype {numbers}", wish)
+        return self.carried.setdefault(("dtype", numbers), variable)
 
     def full_shape(self, block: Block, shape: Shape) -> str:
         """A result's shape, with the axes of `...` apart again."""
@@ -89,11 +95,10 @@ class PassWriter:
         return []
 
     def view(self, block: Block, number: int, view: View) -> str:
-        arguments = [
-            self.tensor(view.base.name),
-            *map(block.sizes, (view.shape, view.strides)),
-            block.size(view.offset),
-        ]
+        block.name(view.offset, "offset", _LONGEST_GRID)
+        strides = _whole_strides([block.size(n) for n in view.strides], {self.tensor(view.base.name): view.base})
+        whole = strides[0][1:] if len(strides) == 1 and strides[0].startswith("*") else tupled(strides)
+        arguments = [self.tensor(view.base.name), block.sizes(view.shape), whole, block.size(view.offset)]
         text, shape = f"{self.names.helper('view')}({', '.join(arguments)})", self.shape(block, number, view.shape)
         return text if shape == arguments[1] else f"{text}.view({shape})"
 
@@ -105,25 +110,26 @@ class PassWriter:
     def choose(self, branches: Sequence[Branch]) -> None:
         tests = [self._tests(branch, branch is branches[-1]) for branch in branches]
         count = next((number + 1 for number, test in enumerate(tests) if not test), len(branches))
-        lines = self.block.lines
-        for number, (branch, test) in enumerate(zip(branches[:count], tests, strict=False)):
-            body = self._branch(branch)
-            text = " and ".join(test)
-            text = f"({text})" if len(text) > 104 else text
-            if not test and not number:
-                lines += body
-            else:
-                lines += [f"{'elif' if number else 'if'} {text}:" if test else "else:", *indented(body)]
+        lines, bodies = self.block.lines, [self._branch(branch) for branch in branches[:count]]
+        if not tests[0]:
+            lines += bodies[0]
+            return
         if tests[count - 1]:
             message = f"{self.kind.spec.name}: this module cannot make a view() at these sizes and strides"
-            lines += ["else:", f"    raise {self.names.builtin('ValueError')}({quoted(message)})"]
+            bodies.append([f"raise {self.names.builtin('ValueError')}({quoted(message)})"])
+        first = _shared_start([body[:-1] for body in bodies])
+        last = _shared_start([body[: len(first) : -1] for body in bodies])[::-1]
+        lines += first
+        for number, (body, test) in enumerate(zip(bodies, [*tests, []], strict=False)):
+            lines.append(condition("elif" if number else "if", test) if test else "else:")
+            lines += indented(body[len(first) : len(body) - len(last)])
+        lines += last
 
     def _tests(self, branch: Branch, is_last: bool) -> list[str]:
-        tests = self.demands(branch)
+        tests = [*self.demands(branch), *map(self.block.test, branch.guards)]
         for name, order in branch.dense.items():
             permuted = "" if list(order) == sorted(order) else f".permute{order}"
             tests.append(f"{self.tensor(name)}{permuted}.is_contiguous()")
-        tests += [self.block.test(guard) for guard in tightest(branch.guards)]
         if branch.uses_atomics and not is_last:
             tests.append(f"not {self.torch}.are_deterministic_algorithms_enabled()")
         return tests
@@ -139,13 +145,8 @@ class PassWriter:
                 variables[result] = self.tensor(result.name)
                 made = self._allocation(block, result, outputs[numbers[0]], numbers)
                 block.lines.append(f"{variables[result]} = {made}")
-        for buffer in branch.plan.scratch:
-            variables[buffer] = self.local("scratch", buffer.name)
-            made = self._empty(block, buffer, block.sizes(buffer.shape), self.dtype(buffer.dtype))
-            block.lines.append(f"{variables[buffer]} = {made}")
         for launch in branch.plan.launches:
-            line = self._launch(block, launch, branch, variables)
-            block.lines.append(line)
+            self._launch(block, launch, branch, variables)
         for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
             first = places[result][0]
             if first != number and output.alias == "may":
@@ -175,25 +176,45 @@ class PassWriter:
             f"{self.torch}.empty_strided({shape}, {block.sizes(buffer.strides)}, dtype={dtype}, device={self.device})"
         )
 
-    def _launch(self, block: Block, launch: plan.Launch, branch: Branch, variables: dict[Buffer, str]) -> str:
-        floats, flattening = self.passes.floats, self.kind.flattening
+    def _launch(self, block: Block, launch: plan.Launch, branch: Branch, variables: dict[Buffer, str]) -> None:
+        """Allocates the scratch buffers that it is the first to use."""
+        floats, flattening, divisors = self.passes.floats, self.kind.flattening, Divisors(branch.guards)
         renamed = {identifier(flattening.rows.name): "rows"} if flattening else {}
-        fitting = Fitting(branch.is_general, floats is not None, bool(floats and floats.groups[1:]), renamed)
+        fitting = Fitting(branch.is_general, floats is not None, bool(floats and floats.groups[1:]), renamed, divisors)
         suffix = launch.name.removeprefix(identifier(branch.graph.name))
-        stem = f"{identifier(self.kind.spec.name).rstrip('_')}_{self.title}{'_general' * branch.is_general}{suffix}"
+        stem = "_".join([self.kind.stem, self.title, *([branch.role] if branch.role else [])]) + suffix
         kernel = self.kernels.add(launch, stem, fitting)
+
+        def plain(value: Size) -> Size:
+            """A division, `min` or `max` is worked out here as far as the guards fix its sizes."""
+            is_compound = any(isinstance(factor, Opaque) for factor in value.atoms())
+            return divisors.put_in(value) if is_compound else value
+
+        for parameter in launch.parameters:
+            if isinstance(parameter, plan.Integer):
+                block.name(plain(parameter.value), parameter.name, _LONGEST_ARGUMENT)
+            elif isinstance(parameter, plan.SizeTable):
+                for entry in parameter.entries:
+                    block.name(entry, "entry", _LONGEST_ARGUMENT)
+        block.name(plain(launch.programs), "programs", _LONGEST_GRID)
+        for buffer in _buffers(launch):
+            if buffer not in variables:
+                variables[buffer] = self.local("scratch", buffer.name)
+                shape = block.sizes([plain(extent) for extent in buffer.shape])
+                made = self._empty(block, buffer, shape, self.dtype(buffer.dtype))
+                block.lines.append(f"{variables[buffer]} = {made}")
 
         def table(entries: Sequence[str], wide: bool) -> str:
             dtype = f"{self.torch}.int{64 if wide else 32}"
             return f"{self.torch}.tensor({tupled(entries)}, dtype={dtype}, device={self.device})"
 
-        items = [kernel.name, block.size(launch.programs), self.device]
+        items = [kernel.name, block.size(plain(launch.programs)), self.device]
         for parameter in launch.parameters:
             match parameter:
                 case plan.Pointer(_, buffer, _):
                     items.append(variables[buffer] + (f".view({self.torch}.uint8)" if buffer.dtype in _BITS else ""))
                 case plan.Integer(_, value):
-                    items.append(block.size(value))
+                    items.append(block.size(plain(value)))
                 case plan.Float(_, number):
                     items.append(block.real(number))
                 case plan.Constexpr(name, constant):
@@ -205,7 +226,32 @@ class PassWriter:
         items += [f"{name}={self.names.helper('FLOATS')}[{self.dtype(dtype)}]" for dtype, name in kernel.types.items()]
         options = launch.options | ({"debug": True, "sanitize_overflow": False} if launch.checks_indices else {})
         items += [f"{name}={value}" for name, value in options.items()]
-        return f"{self.names.helper('launch')}({', '.join(items)})"
+        items = _whole_strides(items, {variables[buffer]: buffer for buffer in _buffers(launch)})
+        block.lines.append(f"{self.names.helper('launch')}({', '.join(items)})")
+
+
+def _buffers(launch: plan.Launch) -> Iterator[Buffer]:
+    for parameter in launch.parameters:
+        if isinstance(parameter, plan.Pointer):
+            yield parameter.buffer
+        elif isinstance(parameter, plan.PointerTable):
+            yield from parameter.buffers
+
+
+def _whole_strides(items: Sequence[str], buffers: Mapping[str, Buffer]) -> list[str]:
+    """The arguments, with `*x.stride()` for a run of all of a tensor's strides."""
+    found, place = [], 0
+    while place < len(items):
+        name = items[place].removesuffix(".stride(0)")
+        run = [f"{name}.stride({axis})" for axis in range(len(buffers[name].shape))] if name in buffers else []
+        is_whole = len(run) > 1 and items[place : place + len(run)] == run
+        found.append(f"*{name}.stride()" if is_whole else items[place])
+        place += len(run) if is_whole else 1
+    return found
+
+
+def _shared_start(bodies: Sequence[Sequence[str]]) -> list[str]:
+    return [lines[0] for lines in takewhile(lambda lines: len(set(lines)) == 1, zip(*bodies, strict=False))]
 
 
 def number_variable(kind: Kind, local: Locals, name: str) -> str:

@@ -29,7 +29,7 @@ class Likeness:
 
     def describe(
         self, instance: Instance, sizes: Mapping[Symbol, Size] | None = None, rounding: DType | None = None
-    ) -> Hashable:
+    ) -> object:
         """All but the results' shapes, layouts and dtypes. `sizes` are put in, and casts to bf16 go to `rounding`."""
         reader = _Reader(sizes or {}, rounding)
         known: dict[Node, int] = {}

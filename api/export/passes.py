@@ -17,6 +17,7 @@ from topsc.dsl.rewrites import simplify
 from topsc.dsl.saving import plan_saving
 from topsc.dsl.sizes import Values, symbol, total
 from topsc.export import floats
+from topsc.export.guards import tightest
 from topsc.export.kinds import Kind
 from topsc.grammar.errors import ShapeError
 
@@ -27,12 +28,14 @@ Orders = Mapping[str, tuple[int, ...]]
 class Branch:
     """A plan, and the calls that it serves. `dense` has the order in memory of the inputs that must have no gaps.
 
-    A general one has no guards. Where a result's layout follows an input's, the host allocates it, so it is `given`.
+    `role` goes into its kernels' names, and is empty for the first tuned plan. A general one has no guards. Where
+    a result's layout follows an input's, the host allocates it, so it is `given`.
     """
 
     plan: Plan
     graph: Graph
     is_general: bool
+    role: str
     guards: tuple[Relation, ...] = ()
     dense: Orders = field(default_factory=dict)
 
@@ -54,6 +57,11 @@ class Passes:
     reaching: Mapping[str, tuple[int, ...]]
     floats: floats.Floats | None
 
+    @property
+    def live(self) -> list[int]:
+        """The results that can have a cotangent."""
+        return sorted({index for results in self.reaching.values() for index in results})
+
 
 def presence_name(cotangent: str) -> str:
     """The key, among a call's values, of 1 if autograd gave that cotangent and 0 if not."""
@@ -72,36 +80,43 @@ def plan_passes(kind: Kind, target: Target) -> Passes:
         if source.parameter not in kind.frozen
         if (results := tuple(index for index, inputs in enumerate(reached) if node in inputs))
     }
+    live = sorted({index for results in reaching.values() for index in results})
     derived = None
     if reaching:
         training = plan_saving(graph, list(reaching), Facts(kind.values))
         graph = training.forward
-        derived = training.backward(sorted({index for results in reaching.values() for index in results}))
+        derived = training.backward(live)
         derived = _without_idle_layouts(derived, kind.flattening is not None)
 
     forward, backward = [], []
-    for tuning in kind.tunings:
+    for number, tuning in enumerate(kind.tunings, 1):
+        role = f"tuning{number}" if number > 1 else ""
         given = zip(graph.inputs, kind.instance.sources, strict=True)
-        orders = {node.name: tuning.orders[s.parameter] for node, s in given if s.parameter in tuning.orders}
-        forward.append(_tuned(graph, tuning.values, orders, target))
+        orders = {
+            node.name: tuning.orders[s.parameter] for node, s in given if s.parameter and s.parameter in tuning.orders
+        }
+        forward.append(_tuned(graph, tuning.values, orders, target, role))
         if derived and derived.graph.outputs:
-            results = [_order(result, tuning.values) for result in forward[-1].plan.results]
+            laid_out = [_order(result, tuning.values) for result in forward[-1].plan.results]
             for node, source in zip(derived.graph.inputs, derived.sources, strict=True):
-                orders |= {node.name: results[source.index]} if source.kind in ("output", "cotangent") else {}
-            backward.append(_tuned(derived.graph, tuning.values, orders, target))
+                if source.kind in ("output", "cotangent"):
+                    orders[node.name] = laid_out[source.index]
+            backward.append(_tuned(derived.graph, tuning.values, orders, target, role))
     try:
         forward += _general(graph, kind.values, target, keeps_layouts=kind.flattening is None)
     except ShapeError:  # a view that only some strides allow
-        forward = forward or [_tuned(graph, kind.values, {}, target)]
+        forward = forward or [_tuned(graph, kind.values, {}, target, "")]
     if derived and derived.graph.outputs:
-        backward += _general(_with_absences(derived), kind.values, target, keeps_layouts=kind.flattening is None)
+        backward += _general(
+            _with_absences(derived, len(live)), kind.values, target, keeps_layouts=kind.flattening is None
+        )
 
     parameters = (p for branch in (*forward, *backward) for launch in branch.plan.launches for p in launch.parameters)
     if typing and any(
         isinstance(p, PointerTable) and floats.STORED in [b.dtype for b in p.buffers] for p in parameters
     ):
         typing = typing.joined()
-    return Passes(forward, backward, derived, reaching, typing)
+    return Passes(_without_idle_tunings(forward), _without_idle_tunings(backward), derived, reaching, typing)
 
 
 def _differentiable_inputs(root: Node) -> set[Node]:
@@ -126,8 +141,8 @@ def _without_idle_layouts(derived: Backward, is_flattened: bool) -> Backward:
     return Backward(graph, derived.gradients, tuple(sources.values()))
 
 
-def _with_absences(derived: Backward) -> Graph:
-    """The backward graph for zeros in place of any absent cotangents.
+def _with_absences(derived: Backward, results: int) -> Graph:
+    """The backward graph for zeros in place of any absent cotangents, of which there are `results`.
 
     Zero times an infinite derivative is NaN, so a product of absent cotangents is dropped before it meets another.
     """
@@ -154,7 +169,8 @@ def _with_absences(derived: Backward) -> Graph:
             is_product = isinstance(node, Map) and node.op not in ("add", "sub", "neg", "promote", "where")
             if is_product or (isinstance(node, Reduce) and node.op != "sum") or not scaled.isdisjoint(carriers):
                 scaled.add(node)
-    every = frozenset(node.name for node in cotangents)
+    # A result such as floor's has a cotangent that the graph does not read, and it may be the only one given.
+    every = frozenset(node.name for node in cotangents if len(cotangents) == results)
     outputs = tuple(replace(output, node=guarded(output.node, every)) for output in graph.outputs)
     return replace(floats.rebuilt(graph, new), outputs=outputs)
 
@@ -176,22 +192,28 @@ def _order(result: Buffer | View, values: Values) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: -result.strides[axis].evaluate(values)))
 
 
-def _tuned(graph: Graph, values: Values, orders: Orders, target: Target) -> Branch:
+def _tuned(graph: Graph, values: Values, orders: Orders, target: Target, role: str) -> Branch:
     facts = Facts(_laid_out([(node.name, node) for node in graph.inputs], values, orders))
     plan = planner.plan(graph, facts, target)
-    dense, implied = {}, set()
+    dense: dict[str, tuple[int, ...]] = {}
+    implied: set[Relation] = set()
     for node in graph.inputs:
         own = Facts(facts.values)
         buffer, order = layouts.given_layout(node.name, node.shape, node.dtype, own)
         if buffer.strides == layouts.dense_strides(node.shape, order) and own.guards:
             dense[node.name] = order
             implied.update(guard for guard in own.guards if any("." in s.name for s in guard.left.symbols()))
-    # Triton sees for itself whether a pointer argument is aligned, but not one in a table.
-    tables = [p for launch in plan.launches for p in launch.parameters if isinstance(p, PointerTable)]
-    listed = {buffer.name for table in tables for buffer in table.buffers}
-    unchecked = {symbol(address_name(node.name)) for node in graph.inputs if node.name not in listed}
-    guards = tuple(guard for guard in facts.guards if guard not in implied and guard.left not in unchecked)
-    return Branch(plan, graph, False, guards, dense)
+    # Triton sees for itself whether a pointer argument is aligned, but takes a kernel's word for one in a table.
+    if not any("tl.multiple_of(" in launch.source for launch in plan.launches):
+        addresses = {symbol(address_name(node.name)) for node in graph.inputs}
+        implied.update(guard for guard in facts.guards if guard.left in addresses)
+    return Branch(plan, graph, False, role, tuple(tightest(g for g in facts.guards if g not in implied)), dense)
+
+
+def _without_idle_tunings(branches: list[Branch]) -> list[Branch]:
+    """Views are as cheap at any strides."""
+    last = branches[-1:]
+    return last if last and last[0].is_general and not last[0].plan.launches else branches
 
 
 def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) -> list[Branch]:
@@ -214,7 +236,8 @@ def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) 
     def branch(deterministic: bool) -> Branch:
         plan = planner.plan(replace(graph, outputs=outputs), Facts(values, general=True), target, out, deterministic)
         made = dict(zip(firsts, plan.results, strict=True))
-        return Branch(replace(plan, results=tuple(made[result] for result in placed.results)), graph, True)
+        plan = replace(plan, results=tuple(made[result] for result in placed.results))
+        return Branch(plan, graph, True, "deterministic" if deterministic else "general")
 
     first = branch(False)
     return [first, branch(True)] if first.uses_atomics else [first]
@@ -222,4 +245,4 @@ def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) 
 
 def channel_sources(node: Node) -> list[Input]:
     """The inputs that make a result channels-last, if they all are."""
-    return layouts._sources_of_channels(node) if len(node.shape) in (4, 5) else []
+    return layouts.sources_of_channels(node) if len(node.shape) in (4, 5) else []

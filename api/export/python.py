@@ -1,4 +1,4 @@
-"""Python's spelling of names, text and long lines, such that nothing from a spec can become code."""
+"""Python's spelling of names and text, such that nothing from a spec can become code."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import keyword
 import math
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 
 from topsc.dsl.dtypes import DType
+from topsc.export.folding import INDENT
 from topsc.export.support import SUPPORT
 
-WIDTH = 120
-INDENT = "    "
 AMBIGUOUS = ("l", "I", "O")
 MODULES = ("math", "numbers", "torch", "triton", "tl")
+_NAME = re.compile(r'"(?:[^"\\]|\\.)*"|\.\w+|(\w+)')
 
 
 def spelled(name: str) -> str:
@@ -114,8 +113,8 @@ def quoted(text: str) -> str:
 
 
 def docstring(text: str) -> list[str]:
-    lines = [_escaped(line.rstrip()).replace('""', '"\\"').replace('""', '\\""') for line in text.strip().split("\n")]
-    lines[0] = '"""' + lines[0].replace('"', '\\"', lines[0].startswith('"'))
+    lines = [re.sub('"(?=")', r'\\"', _escaped(line.rstrip())) for line in text.strip().split("\n")]
+    lines[0] = '"""' + lines[0]
     return [lines[0] + '"""'] if len(lines) == 1 and not lines[0].endswith('"') else [*lines, '"""']
 
 
@@ -123,66 +122,24 @@ def tupled(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
+def condition(keyword: str, tests: Sequence[str]) -> str:
+    return f"{keyword} {' and '.join(dict.fromkeys(tests))}:"
+
+
+def without_unread(lines: Sequence[str], tests: Sequence[str] = ()) -> list[str]:
+    """The statements, less the outermost assignments that neither a later one nor a test reads."""
+    kept: list[str] = []
+    read = set(_NAME.findall(" ".join(tests)))
+    for line in reversed(lines):
+        if assignment := re.fullmatch(r"(\w+(?:, \w+)*) = (.*)", line):
+            targets = [name if name in read else "_" for name in assignment[1].split(", ")]
+            if set(targets) == {"_"}:
+                continue
+            line = f"{', '.join(targets)} = {assignment[2]}"
+        read.update(_NAME.findall(line))
+        kept.append(line)
+    return kept[::-1]
+
+
 def indented(lines: Iterable[str], depth: int = 1) -> list[str]:
     return [INDENT * depth + line if line else line for line in lines]
-
-
-def folded(line: str) -> list[str]:
-    """A statement that is too long, broken at the commas or the `and`s of its widest bracket."""
-    body = line.lstrip()
-    if len(line) <= WIDTH:
-        return [line]
-    margin = line[: len(line) - len(body)]
-    brackets = _brackets(body)
-    for mark in (" and ", ", ", " + "):
-        found = [(end - start, start, end, cuts[mark]) for start, end, cuts in brackets if cuts.get(mark)]
-        if found:
-            break
-    else:
-        return [line]
-    _, start, end, cuts = max(found)
-    keep = 1 if mark == ", " else 0
-    edges = [start + 1, *(cut + keep for cut in cuts), end]
-    rows = [""]
-    for low, high in pairwise(edges):
-        item = body[low:high].strip() + "," * (keep and high == end and body[end - 1] != ",")
-        if rows[-1] and len(margin + INDENT + rows[-1]) + 1 + len(item) > WIDTH:
-            rows.append("")
-        rows[-1] += " " * bool(rows[-1]) + item
-    inner = [part for row in rows for part in folded(margin + INDENT + row)]
-    return [margin + body[: start + 1], *inner, margin + body[end:]]
-
-
-def _brackets(text: str) -> list[tuple[int, int, dict[str, list[int]]]]:
-    """The outermost brackets, each with the places directly inside it where a line can break."""
-    found: list[tuple[int, int, dict[str, list[int]]]] = []
-    cuts: dict[str, list[int]] = {}
-    depth, start, place = 0, 0, 0
-    while place < len(text) and text[place] != "#":
-        if text[place] == '"':
-            place += 1
-            while place < len(text) and text[place] != '"':
-                place += 1 + (text[place] == "\\")
-        elif text[place] in "([{":
-            start, cuts = (start, cuts) if depth else (place, {})
-            depth += 1
-        elif text[place] in ")]}":
-            depth -= 1
-            found += [(start, place, cuts)] * (depth == 0)
-        elif depth == 1:
-            for mark in (" and ", ", ", " + "):
-                if text.startswith(mark, place):
-                    cuts.setdefault(mark, []).append(place)
-        place += 1
-    return found
-
-
-def laid_out(lines: Iterable[str]) -> list[str]:
-    """The lines with each long statement folded, and docstrings as they are."""
-    result: list[str] = []
-    in_docstring = False
-    for line in lines:
-        result += [line] if in_docstring or '"""' in line or line.lstrip().startswith("#") else folded(line)
-        if not line.lstrip().startswith("#"):
-            in_docstring ^= line.count('"""') % 2 == 1
-    return result

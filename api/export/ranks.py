@@ -56,7 +56,8 @@ def flattened(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any],
 
     if not all(map(serves, range(2, MOST_AXES + 1))):
         return None
-    return flat, Flattening(rows, range(0 if serves(0) else 1, MOST_AXES + 1))
+    lengths = range(0 if serves(0) else 1, MOST_AXES + 1)
+    return (flat, Flattening(rows, lengths)) if len(found[1]) in lengths else None
 
 
 def _with_ellipsis(spec: Spec, arguments: Mapping[str, Any], sizes: tuple[int, ...]) -> dict[str, Any]:

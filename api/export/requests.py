@@ -22,20 +22,17 @@ def read_requests(options: argparse.Namespace) -> list[Request]:
     for words in options.also:
         examples += _others(options, module, specs, words.split())
     orders = dict(map(_order, options.order))
-    frozen = [name for names in options.no_grad for name in names.split(",") if name]
-    tensors = [p.name for spec in specs for p in spec.parameters if p.kind in ("tensor", "list")]
-    for flag, name in [*(("--order", name) for name in orders), *(("--no-grad", name) for name in frozen)]:
-        if name not in tensors:
-            hint = hints.closest(name, tensors) or f"the tensors are {', '.join(dict.fromkeys(tensors)) or 'none'}"
-            raise UsageError(f"{flag}: no op has a tensor {name}\nhint: {hint}")
+    examples = calls.frozen(examples, options.no_grad)
+    tensors = {p.name: None for spec in specs for p in spec.parameters if p.kind in ("tensor", "list")}
+    for name in sorted(orders.keys() - tensors.keys()):
+        hint = hints.closest(name, tensors) or f"the tensors are {', '.join(tensors) or 'none'}"
+        raise UsageError(f"--order: no op has a tensor {name}\nhint: {hint}")
 
     requests, missing = [], []
     for example in examples:
         ranked = {name: _ranks(value) for name, value in example.arguments.items() if _ranks(value)}
         own = {name: order for name, order in orders.items() if ranked.get(name) == {len(order)}}
-        request = Request(
-            example.spec, example.arguments, own, frozenset(frozen).intersection(ranked), options.keep_rank
-        )
+        request = Request(example.spec, example.arguments, own, example.frozen.intersection(ranked), options.keep_rank)
         requests.append(request)
         missing += _missing(example, request)
     for name, order in orders.items():

@@ -15,6 +15,8 @@ _DTYPES = {
 def _tensor(what, value, rank=None, more=False):
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{what} must be a strided tensor, not {type(value).__name__}")
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{what} is a {type(value).__name__}, whose memory a kernel cannot read; pass a plain tensor")
     if rank is not None and (value.ndim < rank if more else value.ndim != rank):
         raise ValueError(f"{what} must have rank {rank}{' or more' * more}, but its shape is {list(value.shape)}")
     return value.resolve_neg()
@@ -101,6 +103,9 @@ def _common(*dtypes):
 def _wider(*sizes):
     return next((size for size in sizes if size != 1), 1)
 
+def _cdiv(a, b):
+    return (a + b - 1) // b if b else 0
+
 def _floordiv(a, b):
     return a // b if b else 0
 
@@ -149,9 +154,14 @@ def _view(base, shape, strides, offset):
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 def _cotangent(value, shape, dtype, device):
-    if value is None:
+    if value is None or value._is_zerotensor():
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
     return value.to_dense().resolve_neg().reshape(shape)
+
+def _mark_constants(ctx, *results):
+    """Each result comes with the places of the inputs that it depends on."""
+    needed = ctx.needs_input_grad
+    ctx.mark_non_differentiable(*[result for result, places in results if not any(needed[p] for p in places)])
 
 def _first_order_only(op):
     if torch.is_grad_enabled():

@@ -1,33 +1,36 @@
-"""Runs checks on exported modules in a process that interprets Triton and cannot import topsc."""
+"""Runs tests of exported modules in a process that interprets Triton and cannot import topsc."""
 
+import functools
 import importlib.util
 import inspect
-import json
 import os
+import pickle
+import runpy
 import subprocess
 import sys
-import textwrap
 import traceback
 import warnings
 from pathlib import Path
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
 
 def export(folder, spec, *words):
-    """The path of the module that the command line writes for a spec's text, or for its file."""
+    """The module that the command line writes for a spec's text or file. It must pass ruff's rules, and topsc's."""
     from topsc.cli import main
 
+    path = folder / "kernels.py"
     if isinstance(spec, str):
         (folder / "ops.tops").write_text(spec, encoding="utf-8")
         spec = folder / "ops.tops"
-    assert main([str(spec), *words, "-o", str(folder / "kernels.py")]) == 0
-    return folder / "kernels.py"
-
-
-def lint(path, *options):
-    result = subprocess.run([sys.executable, "-m", "ruff", "check", "--no-cache", *options, path], capture_output=True)
-    assert result.returncode == 0, (result.stdout + result.stderr).decode()
+    assert main([str(spec), *words, "-o", str(path)]) == 0
+    for rules in ("--isolated", f"--config={PROJECT}"):
+        result = subprocess.run([sys.executable, "-m", "ruff", "check", "--no-cache", rules, path], capture_output=True)
+        assert result.returncode == 0, (result.stdout + result.stderr).decode()
+    return path
 
 
 def load(path):
@@ -37,37 +40,61 @@ def load(path):
     spec.loader.exec_module(module)
     module.launched = []
     if launch := vars(module).get("_launch"):
-        module._launch = lambda kernel, *rest, **more: (module.launched.append(kernel.__name__), launch(kernel, *rest, **more))
+
+        def noted(kernel, programs, *rest, **options):
+            module.launched += [kernel.__name__] if programs else []
+            launch(kernel, programs, *rest, **options)
+
+        module._launch = noted
     return module
 
 
+def exported(spec, *words):
+    """Makes a test run in the other process, with the exported module as its first argument.
+
+    In place of a spec and words, give a function of the test's parameters that returns them.
+    """
+
+    def decorate(check):
+        @functools.wraps(check)
+        def test(standalone, **parameters):
+            standalone.run(check, parameters, *(spec(**parameters) if callable(spec) else (spec, *words)))
+
+        first, *others = inspect.signature(check).parameters.values()
+        test.__signature__ = inspect.Signature([first.replace(name="standalone"), *others])
+        return test
+
+    return decorate
+
+
 class Standalone:
-    """Called with a module's path and a function of that module, which sees only this file's names, torch and pytest."""
+    """The other process, and the modules written for it."""
 
-    def __init__(self):
-        self.process = subprocess.Popen(
-            [sys.executable, __file__],
-            env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(BENCHMARKS)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+    def __init__(self, new_folder):
+        self.module = functools.cache(lambda spec, *words: export(new_folder(), spec, *words))
+        self.process = None
 
-    def __call__(self, path, check, *arguments):
-        lint(path, "--isolated")
-        source = textwrap.dedent(inspect.getsource(check))
-        print(json.dumps([str(path), check.__name__, source, arguments]), file=self.process.stdin, flush=True)
-        failure = json.loads(self.process.stdout.readline())
+    def run(self, check, parameters, spec, *words):
+        if self.process is None or self.process.poll() is not None:
+            self.process = subprocess.Popen(
+                [sys.executable, __file__],
+                env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+        request = sys.path, inspect.getfile(check), check.__name__, self.module(spec, *words), parameters
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        failure = pickle.load(self.process.stdout)
         assert failure is None, failure
 
     def close(self):
-        self.process.communicate()
+        if self.process is not None:
+            self.process.communicate()
 
 
 def agree(op, reference, *arguments, used=None, tolerance=None, **keywords):
     """Compares results and gradients with those of float64. `used` numbers the results that get a cotangent."""
-    import torch
-    from torch.utils._pytree import tree_leaves, tree_map_only
 
     def widened(tensor):
         return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
@@ -83,6 +110,7 @@ def agree(op, reference, *arguments, used=None, tolerance=None, **keywords):
     pairs = list(zip(tree_leaves(results), tree_leaves(reference(*wide[0], **wide[1])), strict=True))
     for got, want in pairs:
         close(got, want)
+    assert [got.requires_grad for got, _ in pairs] == [want.requires_grad for _, want in pairs]
     pairs = [pair for at, pair in enumerate(pairs) if pair[1].requires_grad and (used is None or at in used)]
     if pairs:
         cotangents = [torch.randn(got.shape).to(got.dtype) for got, _ in pairs]
@@ -109,32 +137,39 @@ def spaced(tensor):
     return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
-def leaf(*shape, dtype=None):
-    import torch
+def words_for(arguments, constants=()):
+    """The words of a command line that tune for exactly this call."""
+    words = []
+    for name, value in arguments.items():
+        if tensors := [item for item in tree_leaves(value) if torch.is_tensor(item)]:
+            words.append(f"{name}={','.join('x'.join(map(str, item.shape)) for item in tensors)}")
+            order = sorted(range(tensors[0].ndim), key=lambda axis: -tensors[0].stride(axis))
+            words += ["--order", f"{name}={','.join(map(str, order))}"] if order != sorted(order) else []
+            words += ["--no-grad", name] if name in constants else []
+        else:
+            words.append(f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}")
+    return words
 
+
+def leaf(*shape, dtype=None):
     return torch.randn(shape, dtype=dtype).requires_grad_()
 
 
 def _serve():
     sys.modules["topsc"] = None
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers, sys.stdout = sys.stdout.buffer, sys.stderr
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that a mask drops
-    import pytest
-    import torch
-
-    for line in sys.stdin:
-        path, name, source, arguments = json.loads(line)
-        names = {**globals(), "torch": torch, "pytest": pytest}
+    tests = functools.cache(runpy.run_path)
+    while sys.stdin.buffer.peek():
+        sys.path[:], file, name, path, parameters = pickle.load(sys.stdin.buffer)
         torch.manual_seed(0)
         try:
-            script = Path(path).with_name("check.py")
-            script.write_text(source, encoding="utf-8")
-            exec(compile(source, script, "exec"), names)
-            names[name](load(path), *arguments)
+            tests(file)[name].__wrapped__(load(path), **parameters)
             failure = None
         except BaseException:
             failure = traceback.format_exc()
-        print(json.dumps(failure), file=answers, flush=True)
+        pickle.dump(failure, answers)
+        answers.flush()
 
 
 if __name__ == "__main__":
