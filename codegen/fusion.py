@@ -120,7 +120,7 @@ class Fuser:
         if len(piece.segments) > self.target.branches:
             return False
         row = total(volume(segment.axes) for segment in piece.segments)
-        local = piece.finishing or self.facts.general
+        local = piece.finishing or (self.facts.general and bool(piece.axes))  # a total would get one program
         return local or self._suits_one_program(piece.axes, row, self._lane(piece, piece.segments[0]))
 
     def _required(self, piece: Piece, segment: Segment) -> list[Host] | None:

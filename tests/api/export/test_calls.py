@@ -319,3 +319,10 @@ def test_dtype_and_string_parameters_and_a_size_of_minus_one_are_served_as_given
 def test_also_adds_a_rank_that_flattening_does_not_serve(kernels):
     for shape in ((), (5,), (2, 3), (1, 2, 1, 2, 1, 2, 1)):
         agree(kernels.loss, lambda x: x.square().mean(), leaf(*shape))
+
+
+@exported("op loss(x: [N, D]) { return mean(x * x) }")
+def test_the_general_plan_shares_a_total_among_programs(kernels):
+    for shape in ((0, 3), (1, 1), (50, 301)):
+        agree(kernels.loss, lambda x: x.square().mean(), spaced(leaf(*shape)))
+    assert "loss_forward_general_finish" in kernels.launched
