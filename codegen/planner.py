@@ -20,7 +20,7 @@ from topsc.codegen.plan import Buffer, Launch, Plan
 from topsc.codegen.refinement import refine
 from topsc.codegen.sheet import Names, identifier
 from topsc.codegen.stages import Function, write_body
-from topsc.codegen.staging import FEW_PARTS, compares_with_extremes, heavy_nodes
+from topsc.codegen.staging import FEW_PARTS, compares_with_extremes, heavy_nodes, shifts_products
 from topsc.codegen.target import Target
 from topsc.codegen.tiling import Group, Tiler, Tiling
 from topsc.codegen.traffic import Traffic
@@ -42,7 +42,7 @@ def plan(
     if not results:
         return placed
     graph = replace(graph, outputs=tuple(graph.outputs[number] for number in results.values()))
-    exact = compares_with_extremes(graph)
+    exact = compares_with_extremes(graph) or shifts_products(graph)
     graph = choose_forms(graph, facts, target, deterministic)
     stored = heavy_nodes(graph)
     while True:

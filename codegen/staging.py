@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from topsc.codegen.lowering import rotation
 from topsc.dsl.graph import (
+    Broadcast,
     Concat,
     Graph,
     Input,
@@ -49,6 +50,25 @@ def heavy_nodes(graph: Graph) -> set[Node]:
         else:
             routes[node] = mine if isinstance(node, Map) else through(node, mine)
     return heavy
+
+
+def shifts_products(graph: Graph) -> bool:
+    """Whether a product is shifted by its own maximum, as in `softmax(x * scale)`.
+
+    Fused into the subtraction, the product would not be rounded as its maximum was. In a row of huge values, such as a
+    mask of the lowest float, what is left would overflow `exp`.
+    """
+    products: set[Node] = set()
+    shifts = exponentiates = False
+    for node in graph.nodes():
+        op = getattr(node, "op", None)
+        passes = op is None or op in ("neg", "promote", "detach")
+        if op in ("mul", "div") or (passes and not products.isdisjoint(node.operands)):
+            products.add(node)
+        exponentiates |= op in ("exp", "sumexp")
+        if op == "sumexp" or (op == "sub" and isinstance(node.operands[1], Broadcast)):
+            shifts |= node.operands[0] in products
+    return shifts and exponentiates
 
 
 def compares_with_extremes(graph: Graph) -> bool:
