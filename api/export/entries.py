@@ -56,7 +56,8 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
         arguments = ", ".join(f"{quoted(name)}: {variable}" for name, variable in own.items())
         summary = quoted(_summary(spec, served))
         lines.append(f"raise {names.helper('not_exported')}({quoted(spec.name)}, {summary}, {{{arguments}}})")
-    return [f"def {name}({', '.join(declared)}):", *indented(lines)]
+    # Dynamo would trace into Triton's launcher, and compile each branch of the checks.
+    return ["@torch.compiler.disable", f"def {name}({', '.join(declared)}):", *indented(lines)]
 
 
 def _under(tests: Sequence[str], body: list[str]) -> list[str]:

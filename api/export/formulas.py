@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -10,7 +9,7 @@ from itertools import islice
 from topsc.dsl.reals import FloatSymbol, Formula, Number
 from topsc.dsl.sizes import Atom, Opaque, Size, Symbol
 from topsc.dsl.values import RealRelation, Test
-from topsc.export.python import Locals, tupled
+from topsc.export.python import Locals, constancy, tupled
 
 _LONGEST_INLINE = 48
 _RECENT = 16  # how many named sums a new one may build on, which keeps the work linear in a list's length
@@ -131,7 +130,7 @@ class Block:
         negated = isinstance(test, RealRelation) and test.negated
         if negated and op in ("==", "!="):
             op, negated = "!=" if op == "==" else "==", False
-        if _constancy(left) > _constancy(right):
+        if constancy(left) > constancy(right):
             left, op, right = right, _MIRRORED[op], left
         return f"not {left} {op} {right}" if negated else f"{left} {op} {right}"
 
@@ -151,9 +150,3 @@ def _rounds_up(a: Size, b: Size) -> bool:
     if b.constant is not None:
         return dict(a.terms).get(()) == b.constant - 1
     return len((a - b + 1).terms) < len(a.terms)
-
-
-def _constancy(text: str) -> int:
-    """2 for a number and 1 for names in capitals, which linters take for constants and want on the right."""
-    names = re.findall(r"(?<![\w.])[^\W\d]\w*", text)
-    return int(all(map(str.isupper, names))) if names else 2

@@ -122,6 +122,12 @@ def tupled(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
+def constancy(text: str) -> int:
+    """2 for a number and 1 for names in capitals, which linters take for constants and want on the right."""
+    names = re.findall(r"(?<![\w.])[^\W\d]\w*", text)
+    return int(all(map(str.isupper, names))) if names else 2
+
+
 def condition(keyword: str, tests: Sequence[str]) -> str:
     return f"{keyword} {' and '.join(dict.fromkeys(tests))}:"
 

@@ -1,5 +1,6 @@
 """An exported op takes every call that its spec allows, and refuses the others in the spec's words."""
 
+import inspect
 import sys
 
 import pytest
@@ -45,7 +46,7 @@ op sized(x: [B, ..., C, D]) { return shape(x)[-1:] }
 
 op ramp(n: int, step: float) { return arange(n) * step }
 
-op late(x: [N, D], limit: float) { return where((arange(N)[:, None] >= 1) & (x > 0) & (sum(x) < limit), x, 0.0) }
+op late(x: [N, D], limit: float) { return where((arange(N)[:, None] >= 1) & (0 < x) & (sum(x) < limit), x, 0.0) }
 """
 with_spec = exported(
     SPEC, "...=4", "H=16", "N=4", "D=16", "xs=3", "ys=2", "sizes=8,8", "R=8", "B=2", "C=2", "W=4", "M=4", "n=8"
@@ -87,7 +88,7 @@ def test_an_op_has_its_docstring_signature_and_conditions(kernels):
     assert kernels.swiglu.__doc__.split("\n")[0] == "The gated activation."
     assert "swiglu(x: [..., 2*H]) -> [..., H]" in kernels.swiglu.__doc__
     assert "R <= D" in kernels.head.__doc__
-    assert kernels.linear.__defaults__ == (None, 2.0, False)
+    assert str(inspect.signature(kernels.linear)) == "(x, bias=None, scale=2.0, act=False)"
     assert "swiglu" in kernels.__all__
 
 

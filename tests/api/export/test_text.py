@@ -22,6 +22,7 @@ HOSTILE = [
     "\\N{bad} \\x {braces} %s \\u12",
     "-*- coding: utf-7 -*- +AAo-raise SystemExit",
     "ruff: noqa",
+    "\N{GREEK SMALL LETTER ALPHA} \N{MULTIPLICATION SIGN} 2 \N{EN DASH} " + "宽" * 70,
     "breaks \x0c \x1c \x85 \u2028 raise SystemExit \u202e",
 ]
 
