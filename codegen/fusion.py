@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from topsc.codegen.forms import COLUMNS
-from topsc.codegen.indices import Var
+from topsc.codegen.indices import Place, Var
 from topsc.codegen.memory import Region
 from topsc.codegen.pieces import Cutter, Piece, Segment, major, volume
 from topsc.codegen.scalars import Load
@@ -51,6 +51,16 @@ class Program:
 
     def row(self, piece: Piece, segment: Segment) -> tuple[Var, ...]:
         return tuple(var for var in piece.axes + segment.axes if var not in self.outer)
+
+    def prune(self, written: Container[Node]) -> None:
+        """Drops the members whose values are neither stored nor used by another."""
+        used: set[tuple[Node, Place]] = set()
+        for member in self.members[::-1]:
+            piece = member.piece
+            if member.partials or piece.target in written or (piece.target, piece.place) in used:
+                used.update((load.tensor, load.place) for each in piece.segments for load in piece.loads(each))
+            else:
+                self.members.remove(member)
 
     @property
     def row_reductions(self) -> list[Piece]:

@@ -168,8 +168,9 @@ class _Planner:
         facts, target = self.facts, self.target
         groups: dict[Body, Group] = {}
         for program in fuser.programs:
-            body, filling = separate(program, self.memory, written, self.lowering.origins)
-            if any(task.write for task in body.tasks):
+            program.prune(written)
+            if program.members:
+                body, filling = separate(program, self.memory, written, self.lowering.origins)
                 groups.setdefault(body, Group(body, [])).fillings.append(filling)
         tilers = [Tiler(group, facts, target) for group in groups.values()]
         warps = target.warps or max(tiler.wanted_warps() for tiler in tilers)

@@ -102,6 +102,8 @@ class Ranges:
         if (whole := value.divided(by)) is not None:
             return whole
         exact = value.exactdiv(by)
+        if len(by.terms) > 1 and by.as_quotient() and exact * by != value:
+            return None  # A / ((A + B) / G) would never cancel again, and cuts made from it would not meet
         parts = exact.as_quotient()
         plausible = parts and (parts[0].constant is None or abs(parts[0].constant) > 4) and by.constant != 0
         return exact if plausible and self.facts.divides(by, value) else None

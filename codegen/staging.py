@@ -17,6 +17,7 @@ from topsc.dsl.graph import (
 
 MOST_LOADS = 48  # for one element of a value
 MOST_MOVES = 40  # index maps stacked on one another
+MOST_FORKS = 12  # places at which stacked concats read one value
 FEW_PARTS = 4  # a concat of more is taken to be cut
 
 
@@ -24,10 +25,12 @@ def heavy_nodes(graph: Graph) -> set[Node]:
     """The nodes to store, so that no kernel grows faster than its graph.
 
     `x + roll(x)`, stacked, reads twice as many places at each level. A route is one way from a node down to memory.
+    So does `concat([x, 2 * x])`, whose parts fork from one route.
     """
     heavy: set[Node] = set()
     routes: dict[Node, frozenset[int]] = {}
     moves: dict[Node, int] = {}
+    forks: dict[Node, int] = {}
     names: dict[tuple[Node, int], int] = {}
 
     def through(node: Node, inner: frozenset[int]) -> frozenset[int]:
@@ -43,10 +46,13 @@ def heavy_nodes(graph: Graph) -> set[Node]:
         moves[node] = max((moves[operand] for operand in operands), default=0) + (not isinstance(node, Map))
         if isinstance(node, Take):
             moves[node] += MOST_MOVES // 8
-        if not isinstance(node, Input | Reduce | Scatter) and (len(mine) > MOST_LOADS or moves[node] > MOST_MOVES):
+        forking = isinstance(node, Concat) and len(mine) < sum(len(routes[operand]) for operand in operands)
+        forks[node] = (sum if forking else max)([1] * (not forking) + [forks[operand] for operand in operands])
+        over = len(mine) > MOST_LOADS or moves[node] > MOST_MOVES or forks[node] > MOST_FORKS
+        if over and not isinstance(node, Input | Reduce | Scatter):
             heavy.add(node)
         if isinstance(node, Input | Reduce | Scatter) or node in heavy:
-            routes[node], moves[node] = through(node, frozenset([-1])), 0
+            routes[node], moves[node], forks[node] = through(node, frozenset([-1])), 0, 1
         else:
             routes[node] = mine if isinstance(node, Map) else through(node, mine)
     return heavy

@@ -190,7 +190,8 @@ class Tiler:
         while rows > usual:
             # With four rows and as many warps as they could use, partial results would be large, narrow stores.
             warps = min(MOST_WARPS, max(4, rows * unit // (self.per_warp * (2 if rows == 4 else 1))))
-            if self._live(held | {gone[-1]: rows}) <= self._registers(warps):
+            narrow = rows == 4 and unit * 2 < warps * self.per_warp
+            if not narrow and self._live(held | {gone[-1]: rows}) <= self._registers(warps):
                 few = self.facts.at_most(programs * (usual * row), target.processors * target.row)
                 return (rows, warps) if few else None
             rows //= 2
@@ -239,7 +240,9 @@ class Tiler:
                 row = unit = min(self.target.row, row * LINE_BYTES // self.itemsize)
             if unit == 2 * self.per_warp == row:
                 return 2  # four warps would take two rows, and each thread half a weight
-            return min(MOST_WARPS, max(4, min(_power_of_two(row), 2 * unit) // (2 * self.per_warp)))
+            if unit == self.per_warp < row and self.body.columns:
+                return 2  # four warps would take four rows, and store their partial results in halves
+            return min(MOST_WARPS, max(4, min(_power_of_two(row * 7 // 8), 2 * unit) // (2 * self.per_warp)))
         if self.reducing and self._has_long_loop:
             tall = not self.along_lane and not self.body.finishing and len(self._reductions) == 1
             return MOST_WARPS if tall and not self._at_most(self.reducing[0][0], self.target.row // 16) else 8

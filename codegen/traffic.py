@@ -56,6 +56,8 @@ class _Counter:
         extents = [self.number(extent) for extent in tensor.shape]
         whole = math.prod(extents[axis] for axis in axes)
         visits = [self.volume(frozenset[Var]().union(*(a.place[axis].vars for axis in axes))) for a in accesses]
+        if not whole:
+            return 0
         for access, count in zip(accesses, visits, strict=True):
             plain = not access.guard and all(index.is_affine for index in access.place)
             if plain and (count == whole or len(accesses) == 1):
