@@ -13,7 +13,6 @@ from torch import Tensor, fx
 
 from topsc.capture import explanation
 from topsc.capture.cutting import Cut, cut
-from topsc.capture.extents import expression
 from topsc.capture.nodes import example, examples, line_of, name_of
 from topsc.capture.roles import Covered, Kept, Role, Work
 from topsc.capture.survey import survey
@@ -137,9 +136,5 @@ class _Builder:
     def _argument(self, value: Any, region: Cut) -> Any:
         if isinstance(value, Leaf):
             return self.made[value.node] if value.item is None else self._item(self.made[value.node], value.item)
-        if self.numbers.knows(value):
-            return self.numbers.node(value, self.graph, self.made.__getitem__)
-        for source in (source for node in region.members for source in node.all_input_nodes):
-            if type(example(source)) is type(value) and expression(example(source)) == expression(value):
-                return self.made[source]
-        raise Inexpressible(f"no node of the graph holds the number {value}")
+        given = (source for node in (*region.members, *region.views) for source in node.all_input_nodes)
+        return self.numbers.node(value, self.graph, self.made.__getitem__, given)

@@ -190,15 +190,15 @@ def masked_fill(out: Tensor, x: Term, mask: Term, value: Any) -> Term:
     return formula("where({0}, {1}, {2})", "masked", out.dtype, mask, _in_dtype_of(x, value), x)
 
 
-@rule("clamp.default")
+@rule("clamp")
 def clamp(out: Tensor, x: Term, min: Any = None, max: Any = None) -> Term:
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
     named = ", ".join(f"{name}={{{place}}}" for place, name in enumerate(bounds, 1))
     return formula(f"clamp({{0}}, {named})", "clamped", out.dtype, cast(x, out.dtype), *bounds.values())
 
 
-rule("clamp_min.default")(lambda out, x, bound: clamp(out, x, min=bound))
-rule("clamp_max.default")(lambda out, x, bound: clamp(out, x, max=bound))
+rule("clamp_min")(lambda out, x, bound: clamp(out, x, min=bound))
+rule("clamp_max")(lambda out, x, bound: clamp(out, x, max=bound))
 
 
 @rule("hardtanh")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -103,20 +102,20 @@ def _fused_method(forward: Callable[..., Any]) -> Callable[..., Any]:
     return forward if hasattr(forward, "_topsc_unfused") else _fused(forward)
 
 
-class FusedForward:
-    """One module's `forward`. A copy or a pickle of the module gets one that is bound to the copy."""
+class FusedForward(functools.partial[Any]):
+    """One module's `forward`. A copy or a pickle of the module gets one that is bound to the copy.
 
-    def __init__(self, module: nn.Module, own: Callable[..., Any] | None) -> None:
+    Users' pickles name this class and hold its two arguments, so neither may change.
+    """
+
+    made_from: tuple[nn.Module, Callable[..., Any] | None]
+
+    def __new__(cls, module: nn.Module, own: Callable[..., Any] | None) -> FusedForward:
         """`own` is a `forward` that was set on the module itself, in the place of its class's."""
-        self.module, self.own = module, own
-        self.run = _fused(own) if own is not None else types.MethodType(_fused_method(type(module).forward), module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.run)
+        bound = (_fused_method(type(module).forward), module) if own is None else (_fused(own),)
+        self = super().__new__(cls, *bound)
+        self.made_from, self.__doc__ = (module, own), self.func.__doc__
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FusedForward, (self.module, self.own)
+        return FusedForward, self.made_from

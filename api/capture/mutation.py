@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from topsc.capture import reasons
 from topsc.capture.nodes import example, examples, is_plain, storage
-from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
+from topsc.capture.roles import Covered, Kept, Role, View
 from topsc.capture.terms import Inexpressible, Leaf
 
 
@@ -51,7 +51,7 @@ class Memory:
         holders, origin = self.holders[place], self._original(target)
         for holder in holders:
             is_outside = holder.op in ("placeholder", "get_attr")
-            is_exposed = any(is_barrier(self.roles.get(node)) for node in (holder, *holder.users))
+            is_exposed = any(_is_opaque(self.roles.get(node)) for node in (holder, *holder.users))
             is_other_view = self._original(holder) is not origin and any(map(is_later, holder.users))
             if is_outside or is_exposed or is_other_view:
                 raise Inexpressible(reasons.MUTATION)
@@ -77,3 +77,8 @@ class Memory:
                 self.roles[node] = role = Kept(reasons.OVERWRITTEN, role.overwrites, role.work, writes)
             if isinstance(role, Kept):
                 overwritten |= role.writes
+
+
+def _is_opaque(role: Role | None) -> bool:
+    """Whether the call may hold on to a tensor. One that is a barrier for what it writes is known not to."""
+    return isinstance(role, Kept) and role.is_barrier and not role.writes

@@ -30,7 +30,7 @@ def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> dict[fx.Node, Rol
         for node in list(graph.nodes):
             surveyor.assign(node, Kept(is_barrier=True) if follow(node) else surveyor.role(node))
     surveyor.memory.protect_backward(surveyor.differentiated)
-    return surveyor.roles
+    return {node: surveyor.roles[node] for node in graph.nodes}
 
 
 class _Surveyor:
@@ -114,9 +114,10 @@ class _Surveyor:
         sources = [x for x in node.all_input_nodes if recording.autocast_to(self.stand_ins[x]) and self._is_computed(x)]
         for source in sources:
             key: Any = source, recording.autocast_to(self.stand_ins[source])
-            # With a cast for each reader, their gradients add up in the wide dtype, as they do in eager.
+            # With a cast for each reader, their gradients add up in the wide dtype, as they do in eager. The casts
+            # stand together, so that one launch stores them all.
             if key not in self.casts or example(source).requires_grad:
-                with node.graph.inserting_before(node), self.fake_mode:
+                with node.graph.inserting_before(self.casts.get(key, node)), self.fake_mode:
                     self.casts[key] = made = node.graph.call_method("to", key)
                     made.meta.update(example_value=example(source).to(key[1]), stack_trace=node.stack_trace)
                 self.assign(made, self.role(made))
@@ -162,7 +163,7 @@ class _Surveyor:
         wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
         if wanted and any(work.op == "embedding" for work in recording.work):
             raise Inexpressible("the gradient of an embedding table is PyTorch's, which is deterministic")
-        is_blanked = any(work.op in ("zero_", "fill_") for work in recording.work)
+        is_blanked = any(work.op.strip("_") in ("zero", "fill") for work in recording.work)
         if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
             raise Inexpressible("a tensor that it does not read needs a gradient")
 

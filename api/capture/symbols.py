@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from topsc.capture.extents import constant, expression
+from topsc.capture.extents import expression
 from topsc.capture.nodes import example, name_of
+from topsc.capture.terms import Inexpressible
 
 _QUESTIONS = ("size", "numel", "nelement", "sym_size", "sym_size.int", "sym_numel", "sym_numel.default")
 
@@ -34,27 +35,38 @@ def values_at(found: dict[sympy.Symbol, tuple[int, int | None]], args: Sequence[
 
 
 class Numbers:
-    """Adds to a graph the nodes that compute a symbolic int."""
+    """Adds to a graph the nodes that compute a symbolic number."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph, self.sources = graph, sources(graph)
-        self.placeholders = list(graph.find_nodes(op="placeholder"))
+        placeholders = list(graph.find_nodes(op="placeholder"))
+        self.holders = {name: (placeholders[place], axis) for name, (place, axis) in self.sources.items()}
 
-    def knows(self, number: Any) -> bool:
-        return isinstance(number, int) or (
-            isinstance(number, torch.SymInt) and expression(number).free_symbols <= self.sources.keys()
-        )
+    def node(
+        self, number: Any, graph: fx.Graph, translate: Callable[[fx.Node], fx.Node], others: Iterable[fx.Node] = ()
+    ) -> Any:
+        """A number, or a node at the insertion point of `graph`, in which `translate` finds this graph's nodes.
 
-    def node(self, number: Any, graph: fx.Graph, translate: Callable[[fx.Node], fx.Node]) -> Any:
-        """An int, or a node at the insertion point of `graph`, in which `translate` finds this graph's arguments."""
-        if (value := constant(number)) is not None:
-            return value
+        `others` may hold numbers that no argument gives, such as the result of `item()`.
+        """
+        value = expression(number)
+        if value.is_number:
+            return float(value) if isinstance(number, torch.SymFloat) else int(value)
+        given = {expression(example(x)): x for x in others if isinstance(example(x), torch.SymInt | torch.SymFloat)}
+        if value in given:
+            return translate(given[value])
+        holders = {name: (holder, None) for name, holder in given.items()} | self.holders
+        if not value.free_symbols <= holders.keys():
+            raise Inexpressible(f"no node of the graph holds the number {number}")
         tracer, known = fx.proxy.GraphAppendingTracer(graph), {}
-        for name in sorted(expression(number).free_symbols, key=str):
-            place, axis = self.sources[name]
-            argument = fx.Proxy(translate(self.placeholders[place]), tracer)
+        for name in sorted(value.free_symbols, key=str):
+            holder, axis = holders[name]
+            argument = fx.Proxy(translate(holder), tracer)
             known[name] = argument if axis is None else argument.size(axis)
-        return sympy_interp(PythonReferenceAnalysis, known, expression(number)).node
+        return sympy_interp(PythonReferenceAnalysis, known, value).node
+
+    def _knows(self, size: Any) -> bool:
+        return isinstance(size, int | torch.SymInt) and expression(size).free_symbols <= self.holders.keys()
 
     def answer_size_questions(self) -> None:
         """Replaces `x.size()` and its kin, which would make a region store `x`."""
@@ -62,7 +74,7 @@ class Numbers:
             asks = name_of(node) in _QUESTIONS or (node.target is getattr and node.args[1] == "shape")
             answer = example(node)
             numbers = list(answer) if isinstance(answer, tuple) else [answer]
-            if not (asks and node.op.startswith("call") and all(map(self.knows, numbers))):
+            if not (asks and node.op.startswith("call") and all(map(self._knows, numbers))):
                 continue
             if node.all_input_nodes[0].op == "placeholder":
                 continue

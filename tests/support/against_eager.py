@@ -45,7 +45,7 @@ def _observed(function, arguments):
     arguments = _twins(arguments)
     torch.manual_seed(1)
     results, given = tensors(function(*arguments)), tensors(arguments)
-    roots = [result for result in results if result.requires_grad]
+    roots = [result for result in results if result.requires_grad and torch.is_grad_enabled()]
     leaves = [tensor for tensor in given if tensor.requires_grad]
     cotangents = [torch.randn(root.shape).to(root.dtype) for root in roots]
     gradients = torch.autograd.grad(roots, leaves, cotangents, allow_unused=True) if roots and leaves else []

@@ -138,6 +138,7 @@ COVERED = {
     "bytes_that_wrap": lambda small: (small + 200, small * 3 // 2, small.sum(-1), small / 255),
     "masks": lambda mask, x: (mask.any(-1), ~mask | (x > 0), mask.sum(), mask * x, mask.long().argmax(-1)),
     "ties": lambda ties, y: (ties.amax(-1), ties.max(), ties.relu(), ties.abs(), ties.clamp(-1, 1), ties.maximum(y)),
+    "tensor_bounds": lambda ties, w: (ties.clamp(w.floor(), w.ceil()), ties.clamp_min(w.floor())),
     "first_of_equal_maxima": lambda ties: (*ties.max(-1), ties.min(1, keepdim=True).values),
     "kinks": lambda ties: (F.relu6(ties * 3), F.hardswish(ties * 3), F.leaky_relu(ties), F.elu(ties), F.selu(ties)),
     "more_activations": lambda ties, s: (F.logsigmoid(ties), F.prelu(ties, s[None]), F.mish(ties), F.glu(ties)),

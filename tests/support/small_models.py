@@ -17,6 +17,20 @@ LANGUAGE = {
     "phi3": ("Phi3ForCausalLM", "Phi3Config", GROUPED),
     "gpt_neox": ("GPTNeoXForCausalLM", "GPTNeoXConfig", dict(TEXT, rotary_pct=0.5, **TOKENS)),
     "gpt2": ("GPT2LMHeadModel", "GPT2Config", dict(vocab_size=50, n_embd=32, n_layer=2, n_head=4, **TOKENS)),
+    "bert": ("BertForMaskedLM", "BertConfig", TEXT),
+    "t5": (
+        "T5ForConditionalGeneration",
+        "T5Config",
+        dict(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=0),
+    ),
+    "mistral": ("MistralForCausalLM", "MistralConfig", dict(GROUPED, sliding_window=4)),
+    "mixtral": ("MixtralForCausalLM", "MixtralConfig", dict(GROUPED, num_local_experts=4)),
+    "gemma2": ("Gemma2ForCausalLM", "Gemma2Config", dict(GROUPED, head_dim=8, attn_implementation="eager")),
+    "gptj": (
+        "GPTJForCausalLM",
+        "GPTJConfig",
+        dict(vocab_size=50, n_embd=32, n_layer=2, n_head=4, rotary_dim=4, **TOKENS),
+    ),
 }
 IMAGES = dict(image_size=16, num_labels=5)
 VISION = {
@@ -35,8 +49,19 @@ VISION = {
         "ConvNextConfig",
         dict(IMAGES, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], layer_scale_init_value=0.5),
     ),
+    "resnet": (
+        "ResNetForImageClassification",
+        "ResNetConfig",
+        dict(num_labels=5, embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1]),
+    ),
 }
-NAMES = [*LANGUAGE, *VISION, "densenet", "shufflenet"]
+TORCHVISION = {
+    "densenet": lambda models: models.DenseNet(4, (2, 2), 8, bn_size=2, num_classes=5),
+    "shufflenet": lambda models: models.ShuffleNetV2([2, 2, 2], [4, 8, 16, 32, 32], num_classes=5),
+    "mobilenet": lambda models: models.MobileNetV2(5, 0.25, [[1, 16, 1, 1], [2, 24, 2, 2]]),
+}
+CAUSAL = [name for name in LANGUAGE if name not in ("bert", "t5")]
+NAMES = [*LANGUAGE, *VISION, *TORCHVISION]
 
 
 class Classifier(torch.nn.Module):
@@ -53,11 +78,8 @@ class Classifier(torch.nn.Module):
 
 def build(name, **changes):
     torch.manual_seed(0)
-    if name in ("densenet", "shufflenet"):
-        models = pytest.importorskip("torchvision").models
-        if name == "densenet":
-            return Classifier(models.DenseNet(4, (2, 2), 8, bn_size=2, num_classes=5))
-        return Classifier(models.ShuffleNetV2([2, 2, 2], [4, 8, 16, 32, 32], num_classes=5))
+    if name in TORCHVISION:
+        return Classifier(TORCHVISION[name](pytest.importorskip("torchvision").models))
     transformers = pytest.importorskip("transformers")
     model, config, settings = (LANGUAGE | VISION)[name]
     return getattr(transformers, model)(getattr(transformers, config)(**settings | changes))
@@ -67,7 +89,8 @@ def batch(name, size=2, length=6, labels=False):
     generator = torch.Generator().manual_seed(size * 100 + length)
     if name in LANGUAGE:
         tokens = torch.randint(3, 50, (size, length), generator=generator)
-        return {"input_ids": tokens} | ({"labels": tokens} if labels else {})
-    side = 16 if name in VISION else 64 if name == "shufflenet" else 32
+        decoded = {"decoder_input_ids": tokens.flip(1)} if name == "t5" else {}
+        return {"input_ids": tokens} | decoded | ({"labels": tokens} if labels else {})
+    side = {"shufflenet": 64, "densenet": 32}.get(name, 16)
     pixels = {"pixel_values": torch.randn(size, 3, side, side, generator=generator)}
     return pixels | ({"labels": torch.randint(5, (size,), generator=generator)} if labels else {})
