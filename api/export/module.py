@@ -43,7 +43,7 @@ def write_module(requests: Sequence[Request], arch: str) -> str:
     kernels = Kernels(names)
     blocks: list[list[str]] = []
     for spec in specs:
-        local = Locals(names, [parameter.name for parameter in spec.parameters])
+        local = Locals(names, spec.parameters)
         served, passes_text = [], []
         for kind in kinds_of([request for request in requests if request.spec is spec]):
             if not kind.instance.graph.outputs:
@@ -131,6 +131,7 @@ def _exemptions(text: str, parameters: Sequence[str]) -> list[str]:
         "E501": any(len(line) > WIDTH or (not line.isascii() and 2 * len(line) > WIDTH) for line in text.split("\n")),
         "E741": any(name in AMBIGUOUS for name in parameters),
         "PLR0124": any(left == right for left, right in sides),
+        "PYI063": any(name.startswith("__") for name in parameters),
         "RUF001, RUF002, RUF003": not text.isascii(),
         "SIM300": any(constancy(left) > constancy(right) for left, right in sides),
     }

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from topsc.dsl.dtypes import DType
+from topsc.dsl.signature import Parameter
 from topsc.export.folding import INDENT
 from topsc.export.support import SUPPORT
 
@@ -79,15 +80,17 @@ class Globals(Namespace):
 
 
 class Locals:
-    """The variables of one op's functions. A parameter keeps its own name, as a tensor and as a number."""
+    """The variables of one op's functions. A parameter keeps its own name, in its role of a tensor or a number."""
 
-    def __init__(self, names: Globals, parameters: Sequence[str]) -> None:
+    def __init__(self, names: Globals, parameters: Sequence[Parameter]) -> None:
         self.names = names
-        self._own = Namespace(name for name in parameters if spelled(name) == name)
+        self._own = Namespace(p.name for p in parameters if spelled(p.name) == p.name)
         self.parameters = {
-            name: name if spelled(name) == name else self._own.take(spelled(name)) for name in parameters
+            p.name: p.name if spelled(p.name) == p.name else self._own.take(spelled(p.name)) for p in parameters
         }
-        self._known = {(role, name): own for name, own in self.parameters.items() for role in ("tensor", "number")}
+        self._known = {
+            ("tensor" if p.kind == "tensor" else "number", p.name): self.parameters[p.name] for p in parameters
+        }
         names.locals.update(self.parameters.values())
 
     def __call__(self, role: str, name: str, wish: str | None = None) -> str:

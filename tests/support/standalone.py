@@ -151,6 +151,11 @@ def words_for(arguments, constants=()):
     return words
 
 
+def without_gaps(arguments):
+    """Dense copies, with the same order of axes in memory. A tuned plan serves only such tensors."""
+    return tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
+
+
 def leaf(*shape, dtype=None):
     return torch.randn(shape, dtype=dtype).requires_grad_()
 

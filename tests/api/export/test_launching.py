@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import CASES, CONSTANTS, file_of, op_of, tensors
 from stand_in import stand_in
-from standalone import agree, export, leaf, load, spaced, words_for
+from standalone import agree, export, leaf, load, spaced, without_gaps, words_for
 from torch.utils._pytree import tree_map_only
 
 import topsc
@@ -106,7 +106,7 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     case, compiled = CASES[name], []
-    arguments = case.arguments(case.full, torch.bfloat16, "meta")
+    arguments = without_gaps(case.arguments(case.full, torch.bfloat16, "meta"))
     kernels = load(export(tmp_path, file_of(name), name, *words_for(arguments, CONSTANTS)))
     kernels._launch = compile_only
     report = op_of(name).inspect(**arguments)

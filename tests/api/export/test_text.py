@@ -13,7 +13,7 @@ OWNED = [
     *("x_ptr", "BLOCK_D", "FLOAT", "pid", "grid", "num_warps", "debug", "out", "d_out", "grad_out", "ctx", "device"),
     *("dtype", "rows", "lead", "count", "programs", "_tensor", "_FLOATS", "__x", "__class__", "l", "größe", "宽"),
 ]
-QUICK = ["tl", "torch", "lambda", "x_ptr", "ctx", "_tensor", "größe"]
+QUICK = ["tl", "torch", "lambda", "x_ptr", "d_out", "_tensor", "größe"]
 HOSTILE = [
     '"""; raise SystemExit("escaped") #',
     "''' + __import__('builtins').__dict__.setdefault('escaped', 'yes') + '''",

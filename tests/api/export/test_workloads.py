@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import CASES, CONSTANTS, file_of, tensors
 from random_programs import SYMBOLS, draw, number, numbers
-from standalone import agree, exported, spaced, words_for
+from standalone import agree, exported, spaced, without_gaps, words_for
 from torch.utils._pytree import tree_map_only
 
 QUICK = {"concat2", "swiglu", "add_rms_norm", "rope_positions", "split_sizes", "channel_shuffle"}
@@ -35,7 +35,7 @@ def lengths(arguments):
 def test_an_exported_workload_agrees_with_pytorch(kernels, name):
     case, op = CASES[name], getattr(kernels, name)
     for dtype in (torch.float32, torch.bfloat16):
-        results = agree(op, case.reference, **case.arguments(case.small, dtype))
+        results = agree(op, case.reference, **without_gaps(case.arguments(case.small, dtype)))
         assert {result.dtype for result in tensors(results)} == {dtype}
     assert "general" not in kernels.launched[0]
     odd = tree_map_only(torch.Tensor, spaced, case.arguments(case.small, torch.float32))
