@@ -62,11 +62,14 @@ def _folded(line: Line) -> list[Line]:
         commas += [at] * (letter == "," and depth == 1)
     first, last = max(pairs, key=lambda pair: pair[1] - pair[0], default=(0, 0))
     if last - first < len(text) - WIDTH + 4:
-        return [line]
-    indent = " " * (len(text) - len(text.lstrip()))
-    cuts = [first, *(at for at in commas if first < at < last and len(indent) + last - first > WIDTH - 4), last - 1]
-    rows = [f"{indent}    {text[a + 1 : b + 1].strip()}" for a, b in pairwise(cuts)]
-    return [replace(line, text=row) for row in (text[: first + 1], *rows, indent + text[last:])]
+        name, sign, value = text.partition("= ")
+        return _folded(replace(line, text=f"{name}{sign}({value})")) if sign and len(name) < WIDTH // 2 else [line]
+    indent = " " * (len(text) - len(text.lstrip()) + 4)
+    cuts = [first, *(at for at in commas if first < at < last and len(indent) + last - first > WIDTH), last - 1]
+    items = (text[a + 1 : b + 1].strip() for a, b in pairwise(cuts))
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    rows = [indent + row for item in items for row in textwrap.wrap(item, max(60, WIDTH - len(indent)), **options)]
+    return [replace(line, text=row) for row in (text[: first + 1], *rows, indent[4:] + text[last:])]
 
 
 def _declaration(name: str, is_block: bool, is_double: bool) -> str:

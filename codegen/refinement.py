@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from topsc.dsl.graph import Node
 from topsc.dsl.sizes import ONE, ZERO, Size
 
 ROUNDS = 4  # shifted reads, as of x[1:] and x[:-1], would cut each other for ever
+STENCIL = 8  # a piece that reads one tensor at more places has no cut that would suit them all
 CONTAINERS = 4  # only a tensor's few largest regions are cut, which keeps long lists linear
 
 
@@ -31,7 +33,8 @@ def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> li
         for segment in piece.segments:
             data = major(segment.value.loads)
             loads = [load for load in segment.value.loads if load.tensor not in available or load in data]
-            accesses = [(load.tensor, load.place) for load in loads if not load.guard]
+            reads = Counter(load.tensor for load in loads)
+            accesses = [(each.tensor, each.place) for each in loads if not each.guard and reads[each.tensor] <= STENCIL]
             if piece.op != "add" and segment is piece.segments[0]:
                 accesses.append((piece.target, piece.place))
             for tensor, place in accesses:

@@ -1,4 +1,4 @@
-"""What all tests share: a cache folder of their own, the backends as fixtures, and the options `--gpu` and `--slow`."""
+"""What all tests share: a cache folder of their own, the backends as fixtures, and the options that widen a run."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="launch on the GPU the kernels that tests would interpret")
     parser.addoption("--slow", action="store_true", help="also run the tests that take long or download a model")
+    parser.addoption("--programs", type=int, default=100, help="how many seeded random programs to run")
 
 
 def pytest_configure(config):

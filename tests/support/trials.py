@@ -5,11 +5,13 @@ from unittest import mock
 
 import torch
 from random_programs import SYMBOLS, draw, number, numbers
+from reloading import bind, run_printed
 from watching import laid_out, shrunk, watched
 
 import topsc
 from topsc.codegen import planner
 from topsc.dsl.facts import Facts
+from topsc.dsl.rewrites import simplify
 
 SIZES = [0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 9, 15, 16, 17, 31, 33]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -79,7 +81,20 @@ def compare(program, op, sizes, dtype, random):
     return tensors
 
 
+def check_printing(program, op, tensors, sizes):
+    """The rewritten graph, printed and loaded again, still gives PyTorch's values."""
+    wide = {
+        name: tensor.detach().double() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()
+    }
+    graph, inputs, values = bind(op.spec, wide | sizes)
+    got = run_printed(simplify(graph), inputs, values)
+    for mine, theirs in zip(got, program.evaluate(wide, sizes), strict=True):
+        assert_near(mine, theirs, torch.float64)
+
+
 def trial(random, compile_share=0.0, log=print):
+    """Whether the program had sizes small enough to run. `log` gets what is needed to read a failure."""
+    torch.manual_seed(0)
     program = draw(random)
     dtype = random.choice([torch.float64] * 4 + [torch.float32] * 2 + [torch.bfloat16, torch.float16])
     limits, general = random.choice(TARGETS), random.random() < 0.1
@@ -99,6 +114,8 @@ def trial(random, compile_share=0.0, log=print):
         for sizes in fitting[:3]:
             log(sizes)
             tensors = compare(program, op, sizes, dtype, random)
+        if fitting:
+            check_printing(program, op, tensors, sizes)
         if compiles and fitting:
             report = op.inspect(**tensors, **sizes)
             assert all(launch.ptx for launch in report.forward + report.backward)

@@ -125,11 +125,16 @@ def shrunk(**limits):
 
 
 def laid_out(tensor, random):
-    """The same values with other strides: permuted, stepped, offset or expanded. Expanding changes the values."""
-    rank, kind = tensor.dim(), random.choice(["dense", "dense", "permuted", "stepped", "offset", "expanded"])
+    """The same values with other strides: permuted, channels-last, stepped, offset, or expanded, which changes them."""
+    rank, kind = (
+        tensor.dim(),
+        random.choice(["dense", "dense", "permuted", "channels", "stepped", "offset", "expanded"]),
+    )
     if kind == "expanded" and tensor.numel() and rank:
         return tensor.narrow(random.randrange(rank), 0, 1).expand(tensor.shape)
     order = random.sample(range(rank), rank) if kind == "permuted" else list(range(rank))
+    if kind == "channels" and rank > 2:
+        order = [0, *range(2, rank), 1]
     steps = [random.choice([1, 2]) if kind == "stepped" else 1 for _ in order]
     starts = [random.choice([0, 1, 3]) if kind == "offset" else 0 for _ in order]
     room = [start + tensor.shape[axis] * step for axis, step, start in zip(order, steps, starts, strict=True)]

@@ -1,0 +1,33 @@
+"""Random well-typed specs give PyTorch's values in both passes, and touch only the memory that they should.
+
+`--programs 5000` runs that many seeds. Hypothesis drives the same generator, and shrinks what fails.
+"""
+
+import random
+
+import pytest
+from hypothesis import HealthCheck, given, note, settings
+from hypothesis import strategies as st
+from trials import trial
+
+pytestmark = pytest.mark.interpreter
+BATCH = 10
+
+
+def pytest_generate_tests(metafunc):
+    if "first" in metafunc.fixturenames:
+        metafunc.parametrize("first", range(0, metafunc.config.getoption("--programs"), BATCH))
+
+
+def test_seeded_programs_match_pytorch(first):
+    ran = 0
+    for seed in range(first, first + BATCH):
+        print(f"seed {seed}")
+        ran += trial(random.Random(seed), compile_share=0.05)
+    assert ran >= BATCH // 2
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.randoms(use_true_random=False))
+def test_programs_that_hypothesis_draws_match_pytorch(source):
+    trial(source, log=lambda text: note(str(text)))
