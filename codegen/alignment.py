@@ -62,7 +62,7 @@ def align(tiling: Tiling, buffers: list[list[Buffer]], late: dict[Access, list[S
     if facts.general:
         return found
     accesses: list[Access] = [*body.reads, *body.writes]
-    contiguous = [access for access in accesses if body.lane(access)]
+    contiguous = [access for access in accesses if body.lane(access) and not body.counts_shares(body.lane(access))]
     data = [access for access in contiguous if access in body.data]
     if data and (reason := widen(data)):
         found.notes.append(f"accesses are narrower than 16 bytes because {reason}")
@@ -70,7 +70,7 @@ def align(tiling: Tiling, buffers: list[list[Buffer]], late: dict[Access, list[S
         if access not in data:
             widen([access])
     for access in body.data:
-        if access not in data and access.address.terms:
+        if not body.lane(access) and access.address.terms:
             name = buffers[access.slot][0].name
             found.notes.append(f"accesses to {name} are narrow because neighbouring lanes are not neighbours in it")
     return found

@@ -129,6 +129,10 @@ class Body:
         spans = ((access, set(self.spanned(access))) for access in accesses)
         return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
 
+    def counts_shares(self, dim: Dim | None) -> bool:
+        """Whether a dim runs over partial results, whose number changes with every size."""
+        return self.finishing and any(dim in task.reduced for task in self.tasks)
+
     def spanned(self, access: Access) -> Sweep:
         """The dims of which an access depends on every variable."""
         return tuple(dim for dim in self.dims if access.address.vars.issuperset(dim.vars))

@@ -70,7 +70,7 @@ class Reducer:
         axes = (*state[0].axes, inner)
 
         def cut(code: Code) -> Code:
-            return Code(f"tl.reshape({widened(code, value.axes).text}, {shape_of(axes)})", axes, value.depth)
+            return Code(f"tl.reshape({widened(code, value.axes).text}, {shape_of(axes)})", axes, self.sheet.depth)
 
         zero, one = (number(n, self.carried) for n in (0, 1))
         if self.op == "var":

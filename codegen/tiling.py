@@ -11,6 +11,7 @@ from functools import cached_property
 
 from topsc.codegen.bodies import Access, Body, Dim, Sweep, Task
 from topsc.codegen.filling import Filling, Hole
+from topsc.codegen.scalars import Apply
 from topsc.codegen.target import Target
 from topsc.dsl.facts import Facts
 from topsc.dsl.sizes import ONE, Size, maximum, minimum, product, size, total
@@ -21,6 +22,8 @@ SHORT_COLUMN = 16  # a strided reduction up to this long is a plain loop
 PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unless the chip would stand idle
 SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, whether 16, 24, 32 or 48 fit at a time
 MOST_WARPS = 16
+LONG_BODY = 300  # operations for each element
+_LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "tanh": 4, "erf": 4}
 
 
 @dataclass(eq=False)
@@ -116,6 +119,9 @@ class Tiler:
         self.itemsize = min((access.dtype.itemsize for access in body.data), default=4)
         # A tile of the target's size gives each thread of four warps eight elements, or sixteen single bytes.
         self.per_warp = max(1, target.tile // 4) * (2 if self.itemsize == 1 else 1)
+        # A long body is bound by arithmetic, and with fewer elements for each thread it compiles sooner and fits.
+        length = sum(_LENGTHS.get(value.op, 1) if isinstance(value, Apply) else 1 for value in body.scalars)
+        self.thinning = min(8, _power_of_two(length // LONG_BODY + 1))
         self.outer_lanes = [dim for dim in body.dims if dim.outer and dim.lane]
         self.reducing = [sweep for task in body.tasks if task.reduces for sweep, _ in task.terms if sweep]
         self.along_lane = any(dim.lane for sweep in self.reducing for dim in sweep)
@@ -148,7 +154,7 @@ class Tiler:
     def _is_steady(self, dim: Dim) -> bool:
         """Whether a dim's extent is an innermost size of the model, and not one that changes from call to call."""
         extents = self._extents(dim)
-        dealt = any(symbol.kind == "entry" for symbol in extents[0].symbols())
+        dealt = any(symbol.kind == "entry" for symbol in extents[0].symbols()) or self.body.counts_shares(dim)
         return len(extents) == 1 and not dealt and len(self.group.fillings[0].loops[dim.vars[0]]) == 1
 
     @cached_property
@@ -257,7 +263,8 @@ class Tiler:
         elif self.reducing and self._has_long_loop:
             room = self._tile_looped(tiling, least * (2 if len(self.body.data) <= 3 else 1))
         else:
-            room = self._tile_flat(tiling, least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
+            least *= 2 if self._is_light or len(self.outer_lanes) > 1 else 1
+            room = self._tile_flat(tiling, max(1, least // self.thinning))
         columns = self.body.columns
         if columns and not any(
             d not in t.reduced for t in columns for loop in tiling.loops(t.terms[0][0]) for d in loop

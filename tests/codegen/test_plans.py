@@ -42,6 +42,16 @@ def test_a_new_size_that_keeps_the_guards_keeps_the_plan():
     assert variants(op_of("swiglu"), calls, "sm_90")["plans"] == 1
 
 
+def test_the_launch_that_finishes_a_total_does_not_follow_the_batch():
+    loss = op("(x: [N, D], y: [N, D]) { return mean((x - y) ** 2) }")
+    assert variants(loss, [(meta(n, 1024), meta(n, 1024)) for n in range(100, 3000, 37)], "sm_90")["plans"] == 1
+
+
+def test_a_very_long_body_gives_each_thread_fewer_elements():
+    report = op("(x: [N], w: [N]) {" + "x = tanh(x) * w + x;" * 60 + "return x }").inspect(meta(2**20), meta(2**20))
+    assert report.backward[0].grid[0] >= 2**20 // 256
+
+
 def test_the_code_for_512_inputs_is_no_longer_than_for_64():
     def source(count):
         (launch,) = op_of("concat_many").inspect([meta(4096, 16 * (1 + at % 4)) for at in range(count)]).forward

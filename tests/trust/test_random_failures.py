@@ -58,6 +58,11 @@ def test_no_launch_is_made_for_values_that_nothing_reads():
     hold(body, reference, rand(1, 17, 2), 9, 1)
 
 
+def test_the_variance_of_a_constant_is_taken_inside_its_loop():
+    body = "(x: [N, K]) { return layer_norm(pad(x, 1, 0, axis=1, value=0.5)[:, 0], eps=0.1) + x[:, 0] }"
+    hold(body, lambda x: x[:, 0] + 0, rand(100, 2), row=4, tile=16, processors=1)
+
+
 def test_an_empty_tensor_counts_no_bytes_under_a_select():
     body = "(a: [N, K], b: [N, 2*K]) { c = concat([a, b], axis=1); return c + c }"
     hold(body, lambda a, b: 2 * torch.cat([a, b], 1), rand(2, 0), rand(2, 0), pieces=0)
