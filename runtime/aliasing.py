@@ -6,6 +6,7 @@ these views are made by slicing and reshaping, which mean the same for any strid
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from topsc.dsl.graph import Broadcast, Node, Output, Permute, Reshape, Slice
 from topsc.dsl.sizes import Values
+from topsc.runtime import private
 from topsc.runtime.programs import Program, Tensors
+from topsc.runtime.tensors import Strided, overlapping
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,36 @@ class Parted:
 
     core: Program
     routes: list[tuple[int, list[Node]]]
+    are_gradients: bool = False
 
     def results(self, inputs: Tensors, made: Sequence[Tensor], values: Values) -> list[Tensor]:
         known, results = [*inputs, *made], []
         for place, moves in self.routes:
             tensor = known[place]
-            if place < len(inputs) and not moves:
+            if place < len(inputs) and not moves and not self.are_gradients:
                 tensor = tensor.view_as(tensor)
             for move in moves:
                 tensor = _moved(tensor, move, values)
             results.append(tensor)
-        return results
+        return self._kept_apart(results) if self.are_gradients else results
+
+    def _kept_apart(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Autograd takes any dense tensor that it alone holds as `.grad`, to add into.
+
+        So equal views become one tensor, which it then copies, and any other view that overlaps one is copied here.
+        """
+        keys = [(place, moves[-1] if moves else None) for place, moves in self.routes]
+        firsts: dict[tuple[int, Node | None], int] = {}
+        views: dict[Strided, list[int]] = defaultdict(list)
+        for index, (key, gradient) in enumerate(zip(keys, gradients, strict=True)):
+            if firsts.setdefault(key, index) == index:
+                shape, strides = (tuple(map(private.hint, numbers)) for numbers in (gradient.shape, gradient.stride()))
+                views[key[0], shape, strides, private.hint(gradient.storage_offset())].append(index)
+        shared = set(overlapping(views))
+        for view, indices in views.items():
+            for index in indices[view not in shared :]:
+                gradients[index] = gradients[index].clone()
+        return [gradients[firsts[key]] for key in keys]
 
 
 def parted(program: Program) -> Parted:
@@ -67,9 +89,8 @@ def _part(program: Program) -> Parted:
     routes = [route(output) for output in graph.outputs]
     written = {output.name: output for output in program.written.outputs}
     as_written = replace(program.written, outputs=tuple(written[output.name] for output in stored))
-    return Parted(
-        Program(replace(graph, outputs=tuple(stored)), (*program.recipe, ("parted",)), written=as_written), routes
-    )
+    core = Program(replace(graph, outputs=tuple(stored)), (*program.recipe, ("parted",)), written=as_written)
+    return Parted(core, routes, any(output.alias == "may" for output in graph.outputs))
 
 
 def _is_view(node: Node, output: Output) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any
@@ -21,11 +20,10 @@ from topsc.runtime.evaluate import evaluate
 from topsc.runtime.kernels import Kernel
 from topsc.runtime.machines import Machine, on_device
 from topsc.runtime.tables import Table
+from topsc.runtime.tensors import Strided, overlapping
 
 Floats = Sequence[float]
 """The values of a call's float parameters, in order. They travel apart from its sizes, so no cache is keyed on them."""
-Strided = tuple[int, tuple[int, ...], tuple[int, ...], int]
-"""A view: its base's slot, its shape, its strides and its offset."""
 
 _INT32 = range(-(2**31), 2**31)
 _STREAM = 3  # its place among the launcher's arguments
@@ -73,15 +71,8 @@ class Ready:
                 slots[view] = first + len(self.views)
                 self.views.append(view)
         self.results = [slot if slot < first else slots[views[slot - first]] for slot in self.results]
-        ends: dict[int, int] = {}
-        shared = set()
-        for view in sorted(self.views, key=lambda view: view[3]):
-            base, shape, strides, start = view
-            count = math.prod(shape)
-            if count and count == 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)):
-                if start < ends.get(base, start):
-                    shared.add(slots[view])
-                ends[base] = max(ends.get(base, 0), start + count)
+        returned = set(self.results)
+        shared = {slots[view] for view in overlapping(view for view, slot in slots.items() if slot in returned)}
         self.overlapping = [index for index, slot in enumerate(self.results) if slot in shared]
 
     def size(self, size: Size) -> int:

@@ -1,6 +1,7 @@
 """What the runtime asks of a tensor before it reads that tensor's memory."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from topsc.grammar.errors import ShapeError
 from topsc.runtime import private
+
+Strided = tuple[int, tuple[int, ...], tuple[int, ...], int]
+"""A view: a number for its base, its shape, its strides and its offset."""
 
 _address = Tensor.data_ptr
 
@@ -59,6 +63,18 @@ def _in_memory(tensor: Tensor, what: str) -> Tensor:
         if held < needed:
             raise ShapeError(f"{what} needs {needed} bytes, but its storage has been cut to {held}")
     return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def overlapping(views: Iterable[Strided]) -> Iterator[Strided]:
+    """The dense views that share elements with an earlier dense one. Autograd would take both as `.grad`."""
+    ends: dict[int, int] = {}
+    for view in sorted(views, key=lambda view: view[3]):
+        base, shape, strides, start = view
+        count = math.prod(shape)
+        if count and count == 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)):
+            if start < ends.get(base, start):
+                yield view
+            ends[base] = max(ends.get(base, 0), start + count)
 
 
 def extent(tensor: Tensor) -> int:
