@@ -23,6 +23,8 @@ from topsc.runtime import private
 
 Placements = tuple[Placement, ...]
 
+_OWNER = "_topsc_dtensor"
+
 
 @dataclass(frozen=True)
 class Border:
@@ -41,7 +43,7 @@ class Border:
         return [split and p.is_replicate() for split, p in zip(self.split, self.placements, strict=True)]
 
     def wrapped(self, shard: Tensor) -> DTensor:
-        strides = _dense_strides(self.shape, shard)
+        strides = _whole_strides(self.shape, shard)
         tensor = DTensor.from_local(shard.detach(), self.mesh, self.placements, shape=self.shape, stride=strides)
         return _placed(tensor, self.destination or self.placements)
 
@@ -63,8 +65,10 @@ class Unwrap(torch.autograd.Function):
             Replicate() if given.is_partial() else mine if given.is_replicate() else given
             for given, mine in zip(ctx.given, found, strict=True)
         )
-        (wrapped,) = Wrap.apply([replace(border, placements=found, destination=destination)], (), (), gradient)
-        return wrapped, None
+        border = replace(border, placements=found, destination=destination)
+        if torch.is_grad_enabled():
+            return Wrap.apply([border], (), (), gradient)[0], None
+        return _handed_on(gradient, border), None
 
 
 class Wrap(torch.autograd.Function):
@@ -92,20 +96,37 @@ def _share(cotangent: DTensor | None, border: Border) -> Tensor | None:
         return None
     placements = tuple(Replicate() if p.is_partial() else p for p in border.placements)
     shard = Unwrap.apply(cotangent, replace(border, placements=placements))
+    vars(shard)[_OWNER] = cotangent, placements
     copies = math.prod(ranks for ranks, shared in zip(border.mesh.shape, border.shared(), strict=True) if shared)
     return shard if copies == 1 else shard / copies
+
+
+def _handed_on(gradient: Tensor, border: Border) -> DTensor:
+    """Autograd takes a gradient that it alone holds as `.grad`, to add into, and cannot see that two DTensors share a
+    shard. So a shard holds on to its one DTensor, and any other gets a copy."""
+    if _OWNER not in vars(gradient):
+        vars(gradient)[_OWNER] = border.wrapped(gradient), border.placements
+    owner, placements = vars(gradient)[_OWNER]
+    if (placements, owner.placements, owner.shape) == (border.placements, border.destination, border.shape):
+        return owner
+    return border.wrapped(gradient.clone())
 
 
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
     return tensor if tensor.placements == placements else tensor.redistribute(placements=placements)
 
 
-def _dense_strides(shape: Sequence[int], shard: Tensor) -> tuple[int, ...]:
-    """Those of the whole tensor, with its axes in the shard's order."""
-    order = list(range(shard.ndim))
-    if not shard.is_contiguous():
-        order.sort(key=lambda axis: -private.hint(shard.stride(axis)))
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
+def _whole_strides(shape: Sequence[int], shard: Tensor) -> tuple[int, ...]:
+    """With the shard's order of axes, gaps and repeats, since `view` and autograd go by a DTensor's strides."""
+    sizes, own = ([private.hint(number) for number in numbers] for numbers in (shard.shape, shard.stride()))
+    is_contiguous, order = shard.is_contiguous(), list(reversed(range(shard.ndim)))
+    if not is_contiguous:
+        order.sort(key=own.__getitem__)
+    strides, step, own_step = [0] * len(shape), 1, 1
+    for axis in order:
+        if sizes[axis] > 1 and not is_contiguous:
+            if not own[axis]:
+                continue
+            step, own_step = step * -(-own[axis] // own_step), own[axis] * sizes[axis]
         strides[axis], step = step, step * max(shape[axis], 1)
     return tuple(strides)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,54 +13,108 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from topsc.dsl.binding import label
+from topsc.dsl.graph import Node
 from topsc.grammar.errors import ShapeError
 from topsc.runtime import autograd, destinations, private, transforms
-from topsc.runtime.borders import Border, Placements, Unwrap, Wrap
+from topsc.runtime.borders import Border, Unwrap, Wrap
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.lookup import Lookup
-from topsc.runtime.operators import Bound, Operator, packer
-from topsc.runtime.placements import Distribution, distribute
+from topsc.runtime.operators import Bound, Operator, new_seed, packer
+from topsc.runtime.placements import distribute
 from topsc.runtime.programs import Job
-from topsc.runtime.ready import Floats
 from topsc.runtime.sharding import Spread
 from topsc.runtime.tensors import in_memory, is_plain
 
-_distributions: Bounded[tuple[Any, ...], Distribution] = Bounded(1024)
-_prepared: Lookup[autograd.Prepared] = Lookup(1024)
+_LAYOUTS = 16
+
+_calls: Bounded[Hashable, _Call] = Bounded(1024)
 
 
 def call(operator: Operator, given: dict[str, Any], out: list[Any] | None) -> Any:
-    name, bound = operator.spec.name, operator.bind(given)
-    mesh = _mesh(name, bound, out or [])
-    # Shards are laid out for exact sizes, so under `torch.compile` each size becomes a guard.
-    whole = replace(bound.job, values={size: int(value) for size, value in bound.job.values.items()})
-    inputs = [t if isinstance(t, DTensor) else DTensor.from_local(t, mesh) for t in bound.inputs()]
-    if out is not None:
-        destinations.check(name, whole, inputs, out)
-    found = _distribution(whole, bound, inputs, mesh)
-    job, pack = replace(whole, program=found.program, values=found.values), packer(name, bound.instance, whole)
+    key, tensors, floats = operator.read(**given)
+    every: list[Any] = [*tensors, *(out or ())]
+    if not (private.is_plain_eager() and all(isinstance(t, DTensor) for t in every)):
+        return _Call(operator, given, out)(tensors, out)
+    placed = [(t.shape, t.dtype, t.device, t.requires_grad, t.device_mesh, t.placements) for t in every]
+    key = (operator, key, out is None, *map(float.hex, floats), *placed)
+    return (_calls.get(key) or _calls.keep(key, _Call(operator, given, out)))(tensors, out)
 
-    split = tuple(any(axis is not None for axis in axes) for axes in found.inputs)
-    shards = [
-        _seed(tensor.to_local(), mesh, found.shares_random)
-        if place is None
-        else Unwrap.apply(tensor, Border(mesh, split, _placements(spreads), tensor.shape))
-        for tensor, place, spreads in zip(inputs, bound.order, zip(*found.inputs, strict=True), strict=True)
-    ]
-    borders = [
-        Border(mesh, split, _placements(spreads), torch.Size([n.evaluate(whole.values) for n in output.node.shape]))
-        for output, spreads in zip(whole.program.graph.outputs, zip(*found.outputs, strict=True), strict=True)
-    ]
 
-    if out is not None and [t.placements for t in out] == [border.placements for border in borders]:
-        _run(job.of(job.program.writing()), [*shards, *(t.to_local() for t in out)], bound.floats)
-        torch.autograd.graph.increment_version(out)
-        return pack(out, bound.floats)
-    made, kept = _run(job, shards, bound.floats)
-    results = Wrap.apply(borders, inputs, kept, *made)
-    if out is not None:
-        results = [_copied(name, result, tensor) for result, tensor in zip(results, out, strict=True)]
-    return pack(results, bound.floats)
+class _Call:
+    """A checked call, and this rank's share of it. It serves any tensors that are shaped and placed as its own were."""
+
+    def __init__(self, operator: Operator, given: dict[str, Any], out: list[Any] | None) -> None:
+        self.name, bound = operator.spec.name, operator.bind(given)
+        self.mesh = mesh = _mesh(self.name, bound, out or [])
+        self.order, self.floats = bound.order, bound.floats
+        # Shards are laid out for exact sizes, so under `torch.compile` each size becomes a guard.
+        whole = replace(bound.job, values={size: int(value) for size, value in bound.job.values.items()})
+        if out is not None:
+            destinations.check(self.name, whole, bound.tensors, out)
+        inputs = [None if place is None else bound.tensors[place] for place in bound.order]
+        found = distribute(
+            whole.program,
+            whole.values,
+            [tuple(_axis(tensor, dim) for tensor in inputs) for dim in range(mesh.ndim)],
+            [source.parameter for source in bound.instance.sources],
+            mesh.shape,
+            mesh.get_coordinate() or (),
+        )
+        self.job, self.shares_random = replace(whole, program=found.program, values=found.values), found.shares_random
+        self.pack = packer(self.name, bound.instance, whole)
+        self.prepared: Lookup[autograd.Prepared] = Lookup(_LAYOUTS)
+        split = tuple(any(axis is not None for axis in axes) for axes in found.inputs)
+
+        def border(node: Node, *spreads: Spread | None) -> Border:
+            shape = torch.Size([size.evaluate(whole.values) for size in node.shape])
+            return Border(mesh, split, tuple(map(_placement, spreads)), shape)
+
+        self.inputs = list(map(border, whole.program.graph.inputs, *found.inputs))
+        self.outputs = list(map(border, [output.node for output in whole.program.graph.outputs], *found.outputs))
+
+    def __call__(self, tensors: Sequence[Tensor], out: list[Any] | None) -> Any:
+        whole = [t if isinstance(t, DTensor) else DTensor.from_local(t, self.mesh) for t in tensors]
+        inputs = [None if place is None else whole[place] for place in self.order]
+        shards = [
+            self._seed() if tensor is None else Unwrap.apply(tensor, border)
+            for tensor, border in zip(inputs, self.inputs, strict=True)
+        ]
+        if out is not None and [t.placements for t in out] == [border.placements for border in self.outputs]:
+            self._run(self.job.of(self.job.program.writing()), [*shards, *(t.to_local() for t in out)])
+            torch.autograd.graph.increment_version(out)
+            return self.pack(out, self.floats)
+        made, kept = self._run(self.job, shards)
+        results = Wrap.apply(self.outputs, inputs, kept, *made)
+        if out is not None:
+            results = [_copied(self.name, result, tensor) for result, tensor in zip(results, out, strict=True)]
+        return self.pack(results, self.floats)
+
+    def _seed(self) -> Tensor:
+        """Ranks that must draw the same numbers take the first one's seed, whatever their own generators' states."""
+        drawn = new_seed(self.job.device)
+        if not any(self.shares_random):
+            return drawn
+        is_first = not any(itertools.compress(self.mesh.get_coordinate() or (), self.shares_random))
+        terms = [Partial() if shares else Replicate() for shares in self.shares_random]
+        return private.arrived(DTensor.from_local(drawn * is_first, self.mesh, terms).full_tensor())
+
+    def _run(self, job: Job, tensors: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[int]]:
+        """The results, and the places of the tensors that are kept for backward."""
+        if not is_plain(tensors):
+            return transforms.apply(job, tensors, self.floats), ()
+        key = (job.program, private.surroundings())
+        stored: Sequence[Tensor] = tensors
+        if (run := self.prepared.find(key, tensors)) is None:
+            stored, count = in_memory(self.name, job.program.given, tensors), len(self.inputs)
+            job.check(stored)  # `DTensor.from_local` takes shards of any size on trust
+            if job.program.writes:
+                destinations.check(self.name, job, stored[:count], stored[count:])
+                run = destinations.Writer(self.name, job.measured(stored), stored)
+            else:
+                run = autograd.prepare(job, stored)
+            if stored is tensors:
+                self.prepared.keep(key, tensors, run)
+        return run(stored, self.floats), run.derivation.kept if isinstance(run, autograd.Differentiable) else ()
 
 
 def _mesh(op: str, bound: Bound, out: list[Tensor]) -> DeviceMesh:
@@ -85,52 +140,15 @@ def _mesh(op: str, bound: Bound, out: list[Tensor]) -> DeviceMesh:
     return mesh
 
 
-def _distribution(job: Job, bound: Bound, inputs: Sequence[DTensor], mesh: DeviceMesh) -> Distribution:
-    given = tuple(tuple(_axis(t.placements[dim], t.ndim) for t in inputs) for dim in range(mesh.ndim))
-    coordinate = tuple(mesh.get_coordinate() or ())
-    key = (job.program, *job.values.items(), given, mesh.shape, coordinate)
-    if (found := _distributions.get(key)) is None:
-        parameters = [source.parameter for source in bound.instance.sources]
-        found = _distributions.keep(key, distribute(job.program, job.values, given, parameters, mesh.shape, coordinate))
-    return found
-
-
-def _axis(placement: Placement, rank: int) -> int | None:
+def _axis(tensor: Tensor | None, dim: int) -> int | None:
     """A subclass of `Shard` lays its shards out in another way, so it is redistributed as any other placement is."""
-    return placement.dim % rank if type(placement) is Shard else None
+    if isinstance(tensor, DTensor) and type(placement := tensor.placements[dim]) is Shard:
+        return placement.dim % tensor.ndim
+    return None
 
 
-def _placements(spreads: Iterable[Spread | None]) -> Placements:
-    return tuple(Shard(s) if isinstance(s, int) else Partial() if s == "partial" else Replicate() for s in spreads)
-
-
-def _seed(drawn: Tensor, mesh: DeviceMesh, shared: Sequence[bool]) -> Tensor:
-    """Ranks that must draw the same numbers take the first one's seed, whatever the state of their own generators."""
-    if not any(shared):
-        return drawn
-    is_first = not any(rank for rank, shares in zip(mesh.get_coordinate() or (), shared, strict=True) if shares)
-    terms = [Partial() if shares else Replicate() for shares in shared]
-    return DTensor.from_local(drawn * is_first, mesh, terms).full_tensor()
-
-
-def _run(job: Job, tensors: list[Tensor], floats: Floats) -> tuple[Sequence[Tensor], Sequence[int]]:
-    """The results, and the places of the tensors that are kept for backward."""
-    if not is_plain(tensors):
-        return transforms.apply(job, tensors, floats), ()
-    key = (job.program, *job.values.items(), private.surroundings())
-    stored: Sequence[Tensor] = tensors
-    if (run := _prepared.find(key, tensors)) is None:
-        name, count = job.program.graph.name, len(job.program.graph.inputs)
-        stored = in_memory(name, job.program.given, tensors)
-        job.check(stored)  # `DTensor.from_local` takes shards of any size on trust
-        if job.program.writes:
-            destinations.check(name, job, stored[:count], stored[count:])
-            run = destinations.Writer(name, job.measured(stored), stored)
-        else:
-            run = autograd.prepare(job, stored)
-        if stored is tensors:
-            _prepared.keep(key, tensors, run)
-    return run(stored, floats), run.derivation.kept if isinstance(run, autograd.Differentiable) else ()
+def _placement(spread: Spread | None) -> Placement:
+    return Shard(spread) if isinstance(spread, int) else Partial() if spread == "partial" else Replicate()
 
 
 def _copied(op: str, result: DTensor, out: Any) -> Tensor:

@@ -59,7 +59,7 @@ class Operator:
         self._family = recipes.family(spec)
         self._token = self._family.token
         self._takes_out = all(parameter.name != "out" for parameter in spec.parameters)
-        self._read = reading.reader(spec, self._takes_out)
+        self.read = reading.reader(spec, self._takes_out)
         self._entries: Lookup[tuple[tuple[Accepts | None, Entry], ...]] = Lookup(_CALLS)
         self._family.operator = self._family.operator or self
 
@@ -71,7 +71,7 @@ class Operator:
         key = None
         if private.is_plain_eager():
             try:
-                key, tensors, floats = self._read(*args, **kwargs)
+                key, tensors, floats = self.read(*args, **kwargs)
                 entries = self._entries.find(key, tensors)
             except (AttributeError, TypeError, IndexError, RuntimeError, OverflowError):
                 key = entries = None  # the checks below say what is wrong
@@ -140,8 +140,12 @@ def _default_device() -> torch.device:
     return torch.empty(0).device
 
 
+def new_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**62, (), device=device)
+
+
 def _arrange(order: Sequence[int | None], tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    return [torch.randint(2**62, (), device=device) if place is None else tensors[place] for place in order]
+    return [new_seed(device) if place is None else tensors[place] for place in order]
 
 
 def _accepts(bound: Bound) -> Accepts | None:

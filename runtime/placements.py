@@ -38,7 +38,7 @@ def distribute(
 ) -> Distribution:
     """Keeps as much of the `given` sharding as needs no communication. The other inputs must be made whole."""
     everyones = [values]
-    whole: tuple[Spread, ...] = ("whole",) * len(program.graph.outputs)
+    whole: tuple[Spread, ...] = tuple("whole" for _ in program.graph.outputs)
     inputs, outputs, shares_random = [], [], []
     for axes, ranks, rank in zip(given, mesh, coordinate, strict=True):
         kept, found = _most(program, axes, parameters, everyones, ranks)

@@ -1,5 +1,6 @@
 """Ops on DTensors: what stays sharded, what is redistributed, and that both give one process's values."""
 
+import functools
 import threading
 
 import pytest
@@ -159,6 +160,42 @@ def test_cotangents_may_be_placed_otherwise_and_second_derivatives_work():
     on_ranks((2,), run)
 
 
+@pytest.mark.parametrize(
+    ("body", "want"),
+    [
+        ("a + b", [3, 3]),
+        ("2 * (a + b)", [6, 6]),
+        ("reshape(transpose(a + b, 0, 1), [D, 1, N])", [3, 3]),
+        ("concat([a, b], axis=1) + concat([b, a], axis=1)", [6, 6]),
+    ],
+)
+@pytest.mark.parametrize("second", [S0, R])
+def test_gradients_that_share_memory_accumulate_apart(body, want, second):
+    ours = op("a: [N, D], b: [N, D]", f"return {body}")
+
+    def run(mesh):
+        a, b = placed(randn(4, 3), mesh, [S0]), placed(randn(4, 3), mesh, [second])
+        cotangent = torch.ones_like(ours(a, b))
+        for _ in range(3):
+            ours(a, b).backward(cotangent)
+        assert [t.full_tensor().unique().item() for t in (a.grad, b.grad, cotangent)] == [*want, 1]
+
+    on_ranks((2,), run)
+
+
+def test_a_whole_cotangent_and_its_slices_accumulate_apart():
+    def run(mesh, ours):
+        given = {name: placed(randn(4, 2 if name == "c" else 1), mesh, [S0]) for name in "abc"}
+        for _ in range(3):
+            result = ours(**given)
+            (result * torch.ones_like(result)).sum().backward()
+        assert [t.grad.full_tensor().unique().tolist() for t in given.values()] == [[3]] * 3
+
+    for order in ("abc", "cab", "acb"):
+        ours = op(", ".join(f"{name}: [N, _]" for name in order), "return concat([a, b], axis=1) + c")
+        on_ranks((2,), functools.partial(run, ours=ours))
+
+
 @pytest.fixture
 def seed_of_rank(monkeypatch):
     """Threads share one generator, so this gives each rank its own seed, as processes with their own would have."""
@@ -211,6 +248,18 @@ def test_out_is_written_in_place_however_it_is_placed():
             assert_close(out.full_tensor(), norm(x, w))
 
     on_ranks((2,), run, "interpret")
+
+
+def test_a_view_or_gradient_with_gaps_or_repeats_does_not_pass_for_contiguous():
+    def run(mesh):
+        x = placed(randn(4, 6), mesh, [S0])
+        half = op("x: [N, D]", "return view(x[:, :3])")(x)
+        assert half.stride() == (6, 1) and half.reshape(-1).shape == (12,)
+        for _ in range(2):
+            topsc.concat([x, x.detach()], axis=1).sum().backward()
+        assert x.grad.full_tensor().unique().tolist() == [2]
+
+    on_ranks((2,), run)
 
 
 def test_channels_last_shards_give_a_channels_last_result():

@@ -39,7 +39,9 @@ def on_ranks(shape, function, backend="torch"):
             dist.destroy_process_group()
 
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    threaded._install_threaded_pg()
+    world = threaded._install_threaded_pg()
+    if not hasattr(world, "comms"):  # PyTorch 2.11 needs it to destroy a group, and its threads lack it
+        world.comms = []
     try:
         answers = [future.result() for future in [_thread(rank).submit(run, rank) for rank in range(count)]]
     finally:
