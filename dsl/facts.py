@@ -26,10 +26,10 @@ class Relation:
         """The answer, where the forms alone give it."""
         gap = self.right - self.left
         if self.op == "<=":
-            return True if gap.is_nonnegative else False if (-gap - 1).is_nonnegative else None
+            return True if gap.is_nonnegative else False if gap.is_negative else None
         if gap == 0:
             return self.op == "=="
-        return self.op == "!=" if (gap - 1).is_nonnegative or (-gap - 1).is_nonnegative else None
+        return self.op == "!=" if (gap - 1).is_nonnegative or gap.is_negative else None
 
     def evaluate(self, values: Values, memo: dict[Atom, int] | None = None) -> bool:
         left, right = self.left.evaluate(values, memo), self.right.evaluate(values, memo)

@@ -22,6 +22,7 @@ that is no size. Only the last may be negative."""
 
 _LONGEST_KEY = 200
 _LONGEST_SUM = 8
+_LONGEST_PRODUCT = 64
 
 
 class Atom(str):
@@ -76,12 +77,14 @@ class Size:
     constant: int | None
 
     def __init__(self, terms: Mapping[Monomial, Coefficient]) -> None:
-        self.terms = tuple(sorted([(m, c if c.denominator != 1 else c.numerator) for m, c in terms.items() if c]))
+        found = [(m, c if type(c) is int or c.denominator != 1 else c.numerator) for m, c in terms.items() if c]
+        found.sort()
+        self.terms = tuple(found)
         self.constant = None
-        if not self.terms:
+        if not found:
             self.constant = 0
-        elif len(self.terms) == 1 and not self.terms[0][0] and isinstance(self.terms[0][1], int):
-            self.constant = self.terms[0][1]
+        elif len(found) == 1 and not found[0][0] and isinstance(found[0][1], int):
+            self.constant = found[0][1]
         self._hash = hash(self.terms if self.constant is None else self.constant)
         self._quotient: tuple[Size, Size] | Literal[False] | None = None
 
@@ -100,14 +103,15 @@ class Size:
         return Size, (dict(self.terms),)
 
     def __add__(self, other: Size | int) -> Size:
-        if not isinstance(other, Size | int):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _add(self, size(other))
+        return _add(self, size(other), 1)
 
     def __mul__(self, other: Size | int) -> Size:
-        if not isinstance(other, Size | int):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _multiply(self, size(other))
+        factor = size(other)
+        return self if factor.constant == 1 else factor if self.constant == 1 else _multiply(self, factor)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -116,12 +120,12 @@ class Size:
         return _multiply(self, _MINUS_ONE)
 
     def __sub__(self, other: Size | int) -> Size:
-        if not isinstance(other, Size | int):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _add(self, -size(other))
+        return _add(self, size(other), -1)
 
     def __rsub__(self, other: int) -> Size:
-        return _add(size(other), -self)
+        return _add(size(other), self, -1)
 
     def __floordiv__(self, other: Size | int) -> Size:
         divisor = size(other)
@@ -152,6 +156,8 @@ class Size:
         """The quotient, if the forms alone show that it is an integer."""
         if divisor == 1:
             return self
+        if divisor.constant and any(c % divisor.constant for _, c in self.terms):
+            return None
         quotient = None if divisor == 0 else _long_division(self, divisor)
         return quotient if quotient is not None and not quotient.as_quotient() else None
 
@@ -174,7 +180,18 @@ class Size:
     @property
     def is_nonnegative(self) -> bool:
         """Whether the form alone shows that the size is at least 0."""
-        return all(c > 0 and not any(a.signed and p % 2 for a, p in monomial) for monomial, c in self.terms)
+        for monomial, c in self.terms:
+            if c < 0:
+                return False
+            for factor, power in monomial:
+                if factor.signed and power % 2:
+                    return False
+        return True
+
+    @property
+    def is_negative(self) -> bool:
+        """Whether the form alone shows that the size is at most -1."""
+        return bool(self.terms) and not self.terms[0][0] and self.terms[0][1] < 0 and (-1 - self).is_nonnegative
 
     @property
     def as_atom(self) -> Atom | None:
@@ -288,6 +305,7 @@ class Size:
 
 
 Shape = tuple[Size, ...]
+_OPERANDS = (Size, int)
 
 
 @lru_cache(maxsize=4096)
@@ -303,6 +321,7 @@ def atom(factor: Atom) -> Size:
     return Size({((factor, 1),): 1})
 
 
+@lru_cache(maxsize=1 << 14)
 def symbol(name: str, kind: Kind = "named") -> Size:
     return atom(Symbol(name, kind))
 
@@ -311,14 +330,21 @@ ZERO, ONE, _MINUS_ONE = size(0), size(1), size(-1)
 
 
 def product(sizes: Iterable[Size | int]) -> Size:
+    """A product of many sums is grouped as it grows, since each would multiply its terms."""
     result = ONE
-    for factor in sizes:
-        result = result * factor
+    for factor in map(size, sizes):
+        is_long = len(factor.terms) > 1 and len(result.terms) * len(factor.terms) > _LONGEST_PRODUCT
+        result = (group(result) if is_long else result) * factor
     return result
 
 
 def running_sums(sizes: Iterable[Size | int]) -> list[Size]:
     """0, a, a + b and so on. Long sums are grouped as they grow, which keeps the work linear in their number."""
+    return list(_running_sums(tuple(sizes)))
+
+
+@lru_cache(maxsize=64)
+def _running_sums(sizes: tuple[Size | int, ...]) -> tuple[Size, ...]:
     sums, base, recent = [ZERO], ZERO, ZERO
     blocks: list[tuple[int, Size]] = []  # merged like the digits of a binary counter, so that groups nest shallowly
     for term in sizes:
@@ -330,11 +356,11 @@ def running_sums(sizes: Iterable[Size | int]) -> list[Size]:
             blocks.append((level, block))
             base, recent = group(sum((block for _, block in blocks), ZERO)), ZERO
         sums.append(base + recent)
-    return sums
+    return tuple(sums)
 
 
 def total(sizes: Iterable[Size | int]) -> Size:
-    return running_sums(sizes)[-1]
+    return _running_sums(tuple(sizes))[-1]
 
 
 def group(value: Size) -> Size:
@@ -365,13 +391,17 @@ def _extreme(op: str, a: Size, b: Size) -> Size:
     return atom(Opaque(op, *sorted((a, b), key=lambda arg: arg.terms)))
 
 
+def _add(a: Size, b: Size, sign: int) -> Size:
+    if not b.terms:
+        return a
+    return b if not a.terms and sign == 1 else _sum(a, b, sign)
+
+
 @lru_cache(maxsize=1 << 14)
-def _add(a: Size, b: Size) -> Size:
-    if not a.terms or not b.terms:
-        return a if a.terms else b
+def _sum(a: Size, b: Size, sign: int) -> Size:
     terms = dict(a.terms)
     for monomial, c in b.terms:
-        terms[monomial] = terms.get(monomial, 0) + c
+        terms[monomial] = terms.get(monomial, 0) + sign * c
     return Size(terms)
 
 
@@ -386,8 +416,6 @@ def _times(a: Monomial, b: Monomial) -> Monomial:
 
 @lru_cache(maxsize=1 << 14)
 def _multiply(a: Size, b: Size) -> Size:
-    if a.constant == 1 or b.constant == 1:
-        return b if a.constant == 1 else a
     terms: dict[Monomial, Coefficient] = {}
     for left, c in a.terms:
         for right, d in b.terms:
