@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from topsc.dsl import nodes, operators, scalars
 from topsc.dsl.builtins.table import AnyDType, Operand, builtin, register
@@ -39,32 +38,6 @@ for _name, _op in (("maximum", "maximum"), ("minimum", "minimum"), ("xor", "^"))
 @builtin
 def where(context: Context, condition: Operand, a: Operand, b: Operand) -> Value:
     return operators.where(context, condition, a, b)
-
-
-@builtin
-def clamp(context: Context, x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
-    """Unlike `maximum`, which splits a tie, it gives `x` the whole gradient at a bound."""
-    if min is None and max is None:
-        raise Mistake("clamp needs min, max or both")
-    apply = partial(operators.binary, context)
-    nearest, inside = operators.function(context, "detach", x), None
-    for bound, extreme, within, beyond in ((min, "maximum", ">=", "<"), (max, "minimum", "<=", ">")):
-        if bound is None:
-            continue
-        if _has_gradient(x):
-            test = apply(within, x, bound)
-            inside = test if inside is None else apply("&", inside, test)
-        if _has_gradient(bound):  # only where it alone decides the result
-            decides = apply(beyond, x, bound)
-            if min is not None and max is not None:
-                decides = apply("&" if beyond == "<" else "|", decides, apply(beyond, min, max))
-            bound = operators.where(context, decides, bound, operators.function(context, "detach", bound))
-        nearest = apply(extreme, nearest, bound)
-    return nearest if inside is None else operators.where(context, inside, x, nearest)
-
-
-def _has_gradient(x: Operand) -> bool:
-    return isinstance(x, Node) and x.dtype.is_float
 
 
 def _typed(context: Context, dtype: AnyDType, make: Callable[[DType], Node]) -> Node:

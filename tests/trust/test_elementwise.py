@@ -184,8 +184,19 @@ def test_gradients_at_kinks_zeros_and_infinities_are_pytorchs(text, each_backend
         eval(text, IN_PYTORCH | {"a": a, "b": b}),
     )
     got, expected = (torch.autograd.grad(y, (a, b), torch.full_like(y, 1.5), materialize_grads=True) for y in results)
+    sensible = ~(a.isnan() & (b > b * b) & ("b * b" in text))  # there PyTorch 2.14 counts the gradient twice
     for ours, theirs in zip(got, expected, strict=True):
-        assert not wrong(ours + 1, theirs + 1, [a, b], ulps=1000)
+        assert not wrong(ours[sensible] + 1, theirs[sensible] + 1, [a[sensible], b[sensible]], ulps=1000)
+
+
+@pytest.mark.parametrize(("before_2_14", "at_a_number", "at_a_tensor"), [(True, 1, 1), (False, 0, 0.5)])
+def test_clamps_gradient_at_a_bound_follows_pytorchs_version(before_2_14, at_a_number, at_a_tensor, monkeypatch):
+    monkeypatch.setattr("topsc.dsl.builtins.clamp.bounds_are_inside", lambda: before_2_14)
+    x = torch.tensor([-2.0, -1, 0, 1, 2], requires_grad=True)
+    op = topsc.loads("op f(x: [N], b: []) { return clamp(x, -1, 1), clamp(x, -b, b) }").f
+    for y, share in zip(op(x, torch.tensor(1.0)), (at_a_number, at_a_tensor), strict=True):
+        assert y.tolist() == [-1, -1, 0, 1, 1]
+        assert torch.autograd.grad(y.sum(), x, retain_graph=True)[0].tolist() == [0, share, 1, share, 0]
 
 
 QUICK = {("bool", "sm_90"), ("u8", "gfx942"), ("f32", "sm_90")}
