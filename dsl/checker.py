@@ -36,7 +36,9 @@ from topsc.grammar import limits, syntax
 from topsc.grammar.source import Span
 
 _CONSTANTS: dict[str, Value] = {"inf": math.inf, "nan": math.nan, **DTYPE_NAMES}
-_TOO_MANY_STEPS = "the size of this op, with its calls inlined and its comprehensions unrolled,"
+_TOO_MANY_STEPS = "the size of the ops up to here, with calls inlined and comprehensions unrolled,"
+_STEPS_FOR_A_CALL = 16
+_ITEMS_FOR_A_STEP = 16
 
 
 def tensors_in(values: Iterable[Value]) -> list[Node]:
@@ -174,10 +176,14 @@ class Checker:
         self.depth += 1
         try:
             if isinstance(node, syntax.Call):
-                return self._call(node, names_on_left)
-            if isinstance(node, syntax.Parentheses):
-                return self.evaluate(node.inner, names_on_left)
-            return _RULES[type(node)](self, node)
+                value = self._call(node, names_on_left)
+            elif isinstance(node, syntax.Parentheses):
+                value = self.evaluate(node.inner, names_on_left)
+            else:
+                value = _RULES[type(node)](self, node)
+            if isinstance(value, list) and not isinstance(node, syntax.Name):
+                self.context.steps += len(value) // _ITEMS_FOR_A_STEP
+            return value
         except Undecided:
             return UNKNOWN
         except Mistake as mistake:
@@ -391,6 +397,7 @@ class Checker:
             return UNKNOWN
         given = arguments.pair(node, callee)
         values = {name: self.evaluate(argument) for name, argument in given.items()}
+        self.context.steps += _STEPS_FOR_A_CALL // (4 if isinstance(callee, Builtin) else 1)
         try:
             if isinstance(callee, Builtin):
                 return callee.call(self.context, values, names_on_left)

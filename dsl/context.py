@@ -60,6 +60,7 @@ class Context:
         self.seed = Input("seed", (), DType.i64)
         self.random_numbers: Size = ZERO
         self.steps = 0
+        self.parts: dict[Node, int] = {}  # of each concat, once those nested in it are merged
         self.weights: dict[Atom, tuple[int, int]] = {}
 
         self.equal_to: dict[Symbol, Size] = {}

@@ -64,7 +64,7 @@ def _choice(relation: Relation) -> Choice:
 
 
 def _definitions(rows: list[Size]) -> Iterator[Choice]:
-    seen = set()
+    seen: set[Opaque] = set()
     for row in rows:
         for factor in row.atoms():
             if isinstance(factor, Opaque) and factor not in seen and len(seen) < _MOST_ROWS:

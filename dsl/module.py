@@ -143,8 +143,10 @@ def _check(file: syntax.File, imports: Mapping[str, Module], problems: list[Diag
         problems += [mistake.diagnostic for mistake in mistakes]
 
     specs: dict[str, Spec] = {}
+    steps = 0
     for definition in _callees_first([d for d in own.values() if d], problems):
-        report = static.check(definition)
+        report = static.check(definition, steps)
+        steps = report.steps
         mistakes = [m for m in report.mistakes if not (lost_import and m.message.startswith("unknown op"))]
         found = [mistake.diagnostic for mistake in mistakes] + _misplaced_returns(definition.op)
         problems += found

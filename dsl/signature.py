@@ -180,9 +180,11 @@ def solving_order(axes: Sequence[Axis], known: Iterable[str]) -> list[tuple[int,
         for name in axis.linear
         if axis.names - solved == {name}
     ]:
-        _, _, position, name = min(ready)
-        solved.add(name)
-        order.append((position, name))
+        safe = [entry for entry in ready if not any(entry[:2])]
+        for _, _, position, name in sorted(safe) or [min(ready)]:
+            if name not in solved:
+                solved.add(name)
+                order.append((position, name))
     return order
 
 
@@ -332,7 +334,7 @@ def _size(node: syntax.Expression) -> Size:
         raise Mistake("expected a size", "a size is made of names and integers; _ alone is any size", span=node.span)
 
     result = size(visit(node))
-    if (-result - 1).is_nonnegative:
+    if result.is_negative:
         raise Mistake("a size cannot be negative", "write _ for any size", span=node.span)
     return result
 

@@ -88,7 +88,7 @@ class Spec:
         """What each call must keep, beyond the parameters' shapes."""
         elsewhere = {condition.text for condition in self._at_another_rank.conditions}
         shared = [condition for condition in self._report.conditions if condition.text in elsewhere]
-        return tuple(condition.text for condition in implications.essential(shared))
+        return (*(condition.text for condition in implications.essential(shared)), *self._report.deferred)
 
     @cached_property
     def _title(self) -> str:

@@ -44,7 +44,9 @@ class Report:
     mistakes: list[Mistake]
     result: str
     conditions: tuple[Condition, ...]
+    deferred: tuple[str, ...]
     wanted_dtypes: dict[str, DType]
+    steps: int
 
 
 @contextmanager
@@ -57,20 +59,24 @@ def within_the_stack(span: Span) -> Iterator[None]:
         raise Mistake(message, span=span, fatal=True) from None
 
 
-def check(definition: Definition) -> Report:
-    """An op is sound if it is so for some length of `...`; the others are refused when they are called."""
-    first = check_at_rank(definition, _ELLIPSIS_RANKS[0])
+def check(definition: Definition, steps: int) -> Report:
+    """An op is sound if it is so for some length of `...`; the others are refused when they are called.
+
+    `steps` have been spent on the file's other ops.
+    """
+    first = check_at_rank(definition, _ELLIPSIS_RANKS[0], steps)
     if definition.signature.has_ellipsis and first.mistakes and not any(m.fatal for m in first.mistakes):
         best = first
         for rank in _ELLIPSIS_RANKS[1:]:
-            if len((report := check_at_rank(definition, rank)).mistakes) < len(best.mistakes):
+            if len((report := check_at_rank(definition, rank, steps)).mistakes) < len(best.mistakes):
                 best = report
         return best
     return first
 
 
-def check_at_rank(definition: Definition, rank: int) -> Report:
+def check_at_rank(definition: Definition, rank: int, steps: int = 0) -> Report:
     context, value = Context(), UNKNOWN
+    context.steps = steps
     mistakes: list[Mistake] = []
     try:
         with within_the_stack(definition.op.name.span):
@@ -86,7 +92,7 @@ def check_at_rank(definition: Definition, rank: int) -> Report:
         if not (isinstance(test, Relation) and (test.left.symbols() | test.right.symbols()) & hidden)
     )
     result = "" if mistakes else _type_text(context, value)
-    return Report(rank, mistakes, result, (*conditions, *context.deferred), context.wanted_dtypes)
+    return Report(rank, mistakes, result, conditions, tuple(context.deferred), context.wanted_dtypes, context.steps)
 
 
 def _scope(context: Context, definition: Definition, rank: int) -> Scope:

@@ -66,6 +66,9 @@ def _scan(source: Source, problems: list[Diagnostic]) -> tuple[list[Token], list
         if kind is None:
             continue
         text, (start, end) = match[kind], match.span(kind)
+        if len(tokens) >= limits.TOKENS:
+            message = f"the file is longer than the limit of {limits.TOKENS:,} names, numbers and marks"
+            raise SpecError(Diagnostic(message, Span(source, start, end), "move some ops to another file"))
         if kind == "comment":
             comments.append(Span(source, start, end))
             continue

@@ -1,6 +1,7 @@
 """Bounds on a spec, all well above real use. Past one, the spec is refused at once."""
 
 FILE_BYTES = 2_000_000
+TOKENS = 200_000
 BRACKETS = 100
 """Brackets open at one time."""
 DEPTH = 200
@@ -9,7 +10,7 @@ IMPORT_DEPTH = 50
 RANK = 32
 LIST_LENGTH = 65_536
 STEPS = 200_000
-"""Expressions in an op, once its calls are inlined and its comprehensions unrolled."""
+"""Expressions in a file's ops, inlined and unrolled. A call or a long list counts as several."""
 SIZE_TERMS = 1_000
 """Terms of a size, multiplied out."""
 SIZE_DEGREE = 64

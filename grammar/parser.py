@@ -79,7 +79,8 @@ def _feed(tokens: list[Token], source: Source) -> tuple[Any, ...] | int:
 
 
 def _parse_item(tokens: list[Token], source: Source, problems: list[Diagnostic]) -> tuple[Any, ...] | None:
-    """One op or import. A bad statement is reported and blanked out, and the rest is tried again."""
+    """One op or import. A bad statement is reported and blanked out, and the search goes on from there."""
+    done: list[Token] = []
     while isinstance(outcome := _feed(tokens, source), int):
         kinds = [token.kind for token in tokens]
         opening = kinds.index("{") if "{" in kinds and kinds[0] == "op" else len(kinds)
@@ -96,8 +97,11 @@ def _parse_item(tokens: list[Token], source: Source, problems: list[Diagnostic])
                 raise SpecError(problems)
         if not in_body or stop == len(kinds) or "{" in kinds[start:stop]:
             return None
-        tokens = tokens[:start] + _blanked(tokens[start:stop]) + tokens[stop:]
-    return outcome
+        done += tokens[opening + 1 if done else 0 : start] + _blanked(tokens[start:stop])
+        tokens = tokens[: opening + 1] + tokens[stop:]
+    if done:
+        outcome = _feed(done + tokens[opening + 1 :], source)
+    return None if isinstance(outcome, int) else outcome
 
 
 def _blanked(statement: list[Token]) -> list[Token]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from topsc.dsl import equating, nodes, operators
+from topsc.dsl import equating, nodes, operators, scalars
 from topsc.dsl.builtins.lists import as_ints
 from topsc.dsl.builtins.moves import inferred_position
 from topsc.dsl.builtins.table import builtin, convert, register
 from topsc.dsl.context import Context
 from topsc.dsl.facts import at_most
-from topsc.dsl.graph import Node
+from topsc.dsl.graph import Concat, Node
 from topsc.dsl.sizes import ONE, Size, running_sums, same, size, total
-from topsc.dsl.values import Mistake, Undecided, UnknownList, Value, count, is_integer
+from topsc.dsl.values import Mistake, Undecided, UnknownList, Value, count, is_integer, too_large
+from topsc.grammar import limits
 
 
 def _chosen_axis(context: Context, x: Node, axis: int | None, order: str | None, extra: int = 0) -> int:
@@ -83,7 +84,13 @@ def concat(
     if isinstance(xs, UnknownList):
         return context.placeholder(parts[0], nodes.replaced(parts[0].shape, along, context.stand_in()))
     dtype = operators.common_dtype(context, parts)
-    return nodes.join([nodes.promote(part, dtype) for part in parts], along)
+    joined = nodes.join([nodes.promote(part, dtype) for part in parts], along)
+    scalars.bounded(context, joined.shape[along])
+    if isinstance(joined, Concat) and len(parts) > 1:
+        context.parts[joined] = sum(context.parts.get(p, 1) if getattr(p, "axis", None) == along else 1 for p in parts)
+        if context.parts[joined] > limits.LIST_LENGTH:
+            raise too_large("the number of parts in this concat and those nested in it", limits.LIST_LENGTH)
+    return joined
 
 
 @builtin

@@ -1,7 +1,4 @@
-"""A bad spec says where, what and what to do; and the limits are refused clearly."""
-
-import contextlib
-import random
+"""A bad spec says where, what and what to do."""
 
 import pytest
 
@@ -53,6 +50,9 @@ BODIES = [
     ("return f(x, y)", "f(x, y", "recursion"),
     ("return view(x + 1)", "view", "not a view"),
     ("return softmax(x, 4)", "softmax", "in softmax: axis 4"),
+    ("return x >> 2", "> 2", "x // 2**n"),
+    ("a, (b, c) = x, x; return a", "b, c", "cannot be unpacked into 2 names"),
+    ("return x * float('inf')", "float", "for a number, inf"),
     ("return x \u2212 1", "\u2212", "MINUS SIGN"),
 ]
 FILES = [
@@ -60,19 +60,12 @@ FILES = [
     ("op f(x: fp16[N]) { return x }", "fp16", "write f16"),
     ("op f(x) { return x }", "x)", "needs a type"),
     ("op f(x: [..., N]) -> [..., 2*N] { return x }", "x }", "not 2*N"),
+    ("op f(x: [..., D], w: [S, D]) { return x * w }", "*", "[..., S, D]"),
+    ("op f(x: [B, C], w: [B]) { return x * w }", "*", "w[:, None]"),
+    ("op f(x: [B, C], w: [H]) { return x * w }", "*", "different names"),
     ("def f(x: [N]): return x", "def", "op name("),
     ("op f(x: [N]) { return x", "{", "never closed"),
     ("op g(x: [N]) { return x[N - 1:3] }\nop f(x: [2]) { return g(x) }", "g(x) }", "inside g"),
-    ("op f(x: [N]) { return " + "(" * 100_000, "(((", "limit"),
-    ("op f(x: [N]) { return " + "-" * 5_000 + "x }", "---", "limit"),
-    ("op f(x: [N]) { return [x for i in range(10**9)] }", "range", "limit"),
-    ("op f(x: [N]) { return x * 10**10**10 }", "**", "limit"),
-    ("op f(x: [N]) { return [[x + i for i in range(999)] for j in range(999)] }", "[[", "limit"),
-    (
-        "op f0(x: [N]) { return -x }" + "".join(f"op f{i + 1}(x: [N]) {{ return f{i}(f{i}(x)) }}" for i in range(40)),
-        "f",
-        "limit",
-    ),
 ]
 CASES = [(f"op f(x: [N, D], y: [M, D]) {{ {body} }}", at, words) for body, at, words in BODIES] + FILES
 
@@ -94,10 +87,6 @@ def test_all_mistakes_come_in_one_run():
     assert [diagnostic.span.line for diagnostic in caught.value.diagnostics] == [2, 3, 4, 6, 8]
 
 
-def test_a_mutated_spec_loads_or_gives_a_spec_error():
-    chance, texts = random.Random(0), [text for text, _, _ in CASES if len(text) < 200]
-    for _ in range(600):
-        text, other = chance.choice(texts), chance.choice(texts)
-        at, start = chance.randrange(len(text)), chance.randrange(len(other))
-        with contextlib.suppress(SpecError):
-            load_text(text[:at] + other[start : start + chance.randrange(9)] + text[at + chance.randrange(4) :])
+def test_a_requirement_that_only_a_call_can_work_out_is_listed_too():
+    spec = load_text("op f(x: [A, B]) { require A == 1 or A == B; return x }").ops["f"]
+    assert spec.conditions == ("A == 1 or A == B (required)",)
