@@ -63,7 +63,7 @@ def converted(sheet: Sheet, code: Code, source: DType, dtype: DType) -> Code:
     if dtype is DType.bool:
         return infix(code, "!=", Code("0", weak=True))
     if source.is_float and dtype.is_integer and dtype.itemsize < 4:  # wrap around, as PyTorch does
-        code = _to(code, DType.i64)
+        code = _to(code, DType.i32)
     return _to(code, dtype)
 
 

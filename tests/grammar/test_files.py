@@ -1,5 +1,7 @@
 """Files as people save them."""
 
+import unicodedata
+
 import pytest
 
 from topsc.dsl.module import load_file
@@ -9,6 +11,9 @@ CLEAN = "# Größe\nop f(x: [N, 2*H]) {\n    a, b = split(x, axis=1)\n    return
 FORMS = [
     *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "latin-1")),
     *(CLEAN.replace(*swap).encode() for swap in [("\n", "\r\n"), ("\n", "\r"), ("    ", "\t"), (" ", "\xa0")]),
+    *(CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-32", "cp1252")),
+    unicodedata.normalize("NFD", CLEAN).encode(),
+    CLEAN.replace("\n", "  \n").replace("{", "{\n \n").encode() + b"\n\n",
     CLEAN.replace(" {", "\n{").replace(")", ",)").rstrip().encode(),
 ]
 
@@ -35,3 +40,35 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, data, words):
     (tmp_path / "a.tops").write_bytes(data)
     with pytest.raises(SpecError, match=words):
         load_file(tmp_path / "a.tops")
+
+
+def test_a_name_is_the_same_however_its_accents_are_encoded(tmp_path):
+    composed, apart = (unicodedata.normalize(form, "größe") for form in ("NFC", "NFD"))
+    (tmp_path / "a.tops").write_text(f"op f({composed}: [N]) {{ return {apart} }}", encoding="utf-8")
+    assert load_file(tmp_path / "a.tops").ops["f"].signature == "f(größe: [N]) -> [N]"
+
+
+@pytest.mark.parametrize(
+    ("expression", "words"),
+    [
+        ("gelu(x, \u201ctanh\u201d)", "LEFT DOUBLE QUOTATION MARK"),
+        ("x \u2212 1", "MINUS SIGN"),
+        ("x \u00d7 2", "MULTIPLICATION SIGN"),
+        ("x[\u2026]", "HORIZONTAL ELLIPSIS"),
+        ("x\u200b", "ZERO WIDTH SPACE"),
+        ("x\u00b2", "SUPERSCRIPT TWO"),
+    ],
+)
+def test_a_character_from_a_word_processor_is_named(tmp_path, expression, words):
+    (tmp_path / "a.tops").write_text(f"op f(x: [N]) {{ return {expression} }}", encoding="utf-8")
+    with pytest.raises(SpecError, match=words) as caught:
+        load_file(tmp_path / "a.tops")
+    assert len(caught.value.diagnostics) == 1
+
+
+@pytest.mark.parametrize("name", ["missing.tops", ".", "binary.tops"])
+def test_a_path_that_is_no_spec_gets_one_line(tmp_path, name):
+    (tmp_path / "binary.tops").write_bytes(bytes(range(256)))
+    with pytest.raises(SpecError) as caught:
+        load_file(tmp_path / name)
+    assert str(caught.value).startswith(str(tmp_path)) and "\n" not in str(caught.value)

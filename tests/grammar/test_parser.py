@@ -10,7 +10,18 @@ from topsc.grammar.reading import from_text
 
 
 @pytest.mark.parametrize(
-    "text", ["-2 ** 2", "2 ** 3 ** 2", "7 - 2 - 1", "-7 // 2 * 3 % 4", "1 | 6 & 3 + 1", "1 if not 1 < 2 < 2 else 0"]
+    "text",
+    [
+        "-2 ** 2",
+        "2 ** 3 ** 2",
+        "7 - 2 - 1",
+        "-7 // 2 * 3 % 4",
+        "1 | 6 & 3 + 1",
+        "1 if not 1 < 2 < 2 else 0",
+        "0x1_f + 0b11",
+        "1 if 2 not in [1, 3] and 1 + 2 in [3] else 0",
+        "sum([a * c for a, (b, [c]) in [(2, (3, [5]))]])",
+    ],
 )
 def test_precedence_is_pythons(text):
     results = load_text(f"op f() {{ return {text} }}").ops["f"].bind({}).instance.results

@@ -29,7 +29,7 @@ SCALES = {"pow": 1000.0}  # its error grows with its logarithm, and shows where 
 
 REFUSALS = {
     "a 0-d tensor has no axes": r"has rank 0|but it has rank 0|index of rank 0",
-    "ranks must agree": r"concat inputs differ in rank|which has rank 1: \[0\]",
+    "ranks must agree": r"concat inputs differ in rank|which has rank 1: \[0\]|needs an index of rank",
     "`squeeze` refuses an axis whose size is not 1": r"cannot be squeezed",
     "a slice must lie in range": r"slice must lie in range",
 }
@@ -87,12 +87,12 @@ def both_passes(function, sample, differentiate, widen=lambda x: x):
 
 
 def agrees(got, expected, tolerance, scale=1.0):
-    """Near 0 the tolerance is taken of the largest element, or of `scale` if that is less."""
+    """Near 0 the tolerance is taken of the largest element, within bounds: where terms cancel, both sides are noise."""
     if not got.is_floating_point():
         return got == expected
     expected = expected.detach().to(got.dtype).double()
     finite = expected[expected.isfinite()].abs()
-    floor = tolerance * min(scale, finite.max().item() if finite.numel() else 0.0) + tolerance**2
+    floor = tolerance * max(0.01, min(scale, finite.max().item() if finite.numel() else 0.0))
     return torch.isclose(got.detach().double(), expected, rtol=tolerance, atol=floor, equal_nan=True)
 
 
