@@ -17,7 +17,7 @@ from topsc.capture.nodes import example, examples, line_of, name_of
 from topsc.capture.roles import Covered, Kept, Role, Work
 from topsc.capture.survey import survey
 from topsc.capture.symbols import Numbers
-from topsc.capture.terms import Inexpressible, Leaf, Term
+from topsc.capture.terms import Inexpressible, Leaf, Reshape, Term, reshape
 from topsc.capture.writing import Written, write
 from topsc.grammar.errors import SpecError
 from topsc.loading import loads
@@ -101,10 +101,13 @@ class _Builder:
     def _written(self, region: Cut, work: list[Work]) -> Written:
         inside = region.views.union(region.members)
         inputs: dict[tuple[fx.Node, int | None], Term] = {}
+        merged: dict[Term, Term] = {}
 
         def resolve(term: Term) -> Term:
             while isinstance(term, Leaf) and term.node in inside:
                 term = self.roles[term.node].terms[term.item or 0]  # type: ignore[union-attr]
+            if isinstance(term, Reshape) and isinstance(inner := resolve(term.operands[0]), Reshape):
+                return merged.setdefault(term, reshape(inner.operands[0], term.shape))
             return inputs.setdefault((term.node, term.item), term) if isinstance(term, Leaf) else term
 
         results = [self._covered(node) for node in region.results]

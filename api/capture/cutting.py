@@ -12,10 +12,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from topsc.capture.budget import Budget
 from topsc.capture.nodes import examples, watches_gradients
 from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
-
-_MOST_WAITING = 256  # nodes; it bounds the size of a kernel where a long loop has been unrolled
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,19 @@ def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
     """Regions and single nodes, in the order in which they are to run."""
     steps: list[fx.Node | Cut] = []
     stretch: list[fx.Node] = []
-    waiting = 0
+    budget = Budget()
     for node, role in roles.items():
         stretch.append(node)
-        waiting = waiting + 1 if isinstance(role, Covered) else 0 if _is_heavy(role) else waiting
         # A hook on a tensor would miss the gradient from readers inside the region that makes it.
         is_watched = any(map(watches_gradients, node.users))
-        if node.op == "output" or is_barrier(role) or is_watched or waiting >= _MOST_WAITING:
+        if budget.is_spent_by(node, role) or node.op == "output" or is_barrier(role) or is_watched:
             steps += _Stretch(stretch, roles).steps
-            stretch, waiting = [], 0
+            stretch = []
     return steps
 
 
-def _is_heavy(role: Role) -> bool:
-    return isinstance(role, Kept) and bool(role.work)
-
-
 class _Stretch:
-    """The nodes up to and including a barrier."""
+    """A run of nodes at whose end all that is needed later must have been stored."""
 
     def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role]) -> None:
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}

@@ -67,7 +67,9 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dynamo keeps graphs by code object, and one decorator's wrapper may be the `forward` of many models.
     name = getattr(function, "__qualname__", type(function).__name__)
-    own = types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, closure=call.__closure__)
+    # It finds any globals but the outermost function's by their module's name, which fails under `runpy` or a profiler.
+    scope = getattr(getattr(function, "forward", function), "__globals__", globals())
+    own = types.FunctionType(call.__code__.replace(co_name=name), scope, closure=call.__closure__)
     compiled = torch.compile(own, backend=compile_graph)
     # By default, Dynamo would never run a hook that is added to a submodule after the first call.
     config: Any = torch._dynamo.config

@@ -98,7 +98,7 @@ def stack(out: Tensor, xs: Sequence[Term], dim: int = 0) -> Term:
 
 @rule("flip")
 def flip(out: Tensor | None, x: Term, dims: Sequence[int]) -> Term:
-    return formula(f"flip({{0}}, {list(dims)})", "flipped", x.dtype, x) if x.shape and dims else x
+    return terms.shift(f"flip({{0}}, {list(dims)})", "flipped", x) if x.shape and dims else x
 
 
 @rule("roll")
@@ -106,7 +106,7 @@ def roll(out: Tensor, x: Term, shifts: Sequence[Extent], dims: Sequence[int] = (
     if not dims:
         return reshape(roll(out, reshape(x, [out.numel()]), shifts, [0]), x.shape)
     places = ", ".join(f"{{{place + 1}}}" for place in range(len(shifts)))
-    return formula(f"roll({{0}}, [{places}], {list(dims)})", "rolled", x.dtype, x, *shifts)
+    return terms.shift(f"roll({{0}}, [{places}], {list(dims)})", "rolled", x, *shifts)
 
 
 @rule("constant_pad_nd")

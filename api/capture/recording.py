@@ -117,6 +117,8 @@ class _Watcher(TorchDispatchMode):
         if written and not is_in_place and "batch_norm" not in name:
             raise _Stop(reasons.MUTATION)
         result = args[0] if is_in_place else op(*args, **kwargs)
+        if not written and isinstance(result, Tensor) and ("empty" in name or 0 in map(constant, result.shape)):
+            return result  # it has no term, which matters only if it is read; cuDNN's batch norm makes spare ones
         if not self.depth and moves_data(op):
             self.recording.work.append(Work.of(name, tensors_in((args, kwargs, result))))
         narrowed = result.dtype if name == "_to_copy" and result.dtype in self.narrow else None
@@ -125,7 +127,7 @@ class _Watcher(TorchDispatchMode):
         try:
             if reason := reasons.by_nature(op):
                 self.recording.reason = reason
-            elif self.recording.reason is None and "empty" not in name:
+            elif self.recording.reason is None:
                 self._translate(op, args, kwargs, result, is_in_place)
         except Inexpressible as refusal:
             self.recording.reason = str(refusal)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from topsc.capture.rules import Rule, axes_of, axis_of, from_end, rule
-from topsc.capture.terms import Arange, Inexpressible, Term, cast, formula, reduce, reshape
+from topsc.capture.terms import Arange, Inexpressible, Term, cast, formula, norm, reduce, reshape
 
 
 def _reduction(function: str, converts_first: bool = False) -> Rule:
@@ -98,7 +98,7 @@ def _softmax(function: str) -> Rule:
         if not x.shape:
             raise Inexpressible("it is over a 0-d tensor")
         axis = from_end(len(x.shape), axes_of(len(x.shape), dim))
-        return formula(f"{function}({{0}}, axis={axis})", "scores", out.dtype, cast(x, out.dtype))
+        return norm(f"{function}({{0}}, axis={axis})", "scores", cast(x, out.dtype))
 
     return apply
 
@@ -119,7 +119,7 @@ def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
 def _normed(function: str, x: Term, shape: Sequence[Any], eps: Any) -> Term:
     rank = len(x.shape)
     axis = "" if len(shape) == 1 else f", axis={from_end(rank, list(range(rank - len(shape), rank)))}"
-    return formula(f"{function}({{0}}{axis}, eps={{1}})", "normed", x.dtype, x, eps)
+    return norm(f"{function}({{0}}{axis}, eps={{1}})", "normed", x, eps)
 
 
 @rule("native_layer_norm")
@@ -155,7 +155,7 @@ def frozen_batch_norm(out: Any, x: Term, weight: Any, bias: Any, mean: Any, var:
 @rule("_native_batch_norm_legit.no_stats")
 def plain_batch_norm(out: Any, x: Term, weight: Any, bias: Any, training: bool, _: Any, eps: float) -> list[Term]:
     axes = [0, *range(2, len(x.shape))]
-    normed = formula(f"layer_norm({{0}}, axis={axes}, eps={{1}})", "normed", x.dtype, x, eps)
+    normed = norm(f"layer_norm({{0}}, axis={axes}, eps={{1}})", "normed", x, eps)
     return _per_channel(out, normed, weight, bias)
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from topsc.capture.extents import Extent, constant
+from topsc.capture.extents import Extent, constant, depends_on_data
 from topsc.capture.terms import Term
+from topsc.runtime.private import hint
+
+_ONLY_WRITING = re.compile(r".*_like|new_.*|copy_|fill_|zero_")  # they do not read their first operand
+_LOOK_UPS = ("embedding", "gather", "index", "index_select")  # they read no more of it than they write
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,20 @@ class Work:
 
     @staticmethod
     def of(op: str, tensors: Sequence[Tensor]) -> Work:
+        """`tensors` are its operands and then its results."""
+
         def stored(tensor: Tensor) -> tuple[Extent, ...]:
             return tuple(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if constant(stride) != 0)
 
+        if _ONLY_WRITING.fullmatch(op):
+            tensors = tensors[1:]
+        elif op in _LOOK_UPS and _is_smaller(tensors[-1], tensors[0]):
+            tensors = [*tensors[1:], tensors[-1]]
         return Work(op, tuple((tensor.itemsize, stored(tensor)) for tensor in tensors))
+
+
+def _is_smaller(a: Tensor, b: Tensor) -> bool:
+    return not any(map(depends_on_data, (*a.shape, *b.shape))) and hint(a.numel()) < hint(b.numel())
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,16 @@ class Formula(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Shift(Formula):
+    """Each element comes from another place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Formula):
+    """Each element depends on its whole row."""
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Term):
     function: str
     axes: tuple[int, ...]
@@ -123,6 +133,14 @@ def formula(template: str, name: str, dtype: torch.dtype, *operands: Term | Scal
         elif not isinstance(operand, Scalar):
             raise Inexpressible(f"the language has no {type(operand).__name__} values")
     return Formula(tuple(shape), dtype, operands, template, name)
+
+
+def shift(template: str, name: str, x: Term, *numbers: Scalar) -> Term:
+    return Shift(x.shape, x.dtype, (x, *numbers), template, name)
+
+
+def norm(template: str, name: str, x: Term, *numbers: Scalar) -> Term:
+    return Norm(x.shape, x.dtype, (x, *numbers), template, name)
 
 
 def cast(x: Term, dtype: torch.dtype) -> Term:

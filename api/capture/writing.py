@@ -41,7 +41,10 @@ def write(
     """`resolve` looks through the leaves that lie inside the region. `ops` are ATen's names for the work in it."""
     writer = _Writer(results, resolve)
     returned = [writer.result(term, order) for term, order in zip(writer.results, orders, strict=True)]
-    body = "".join(f"    {line}\n" for line in [*writer.lines, f"return {', '.join(returned)}"])
+    ending = f"return {', '.join(returned)}"
+    if len(ending) + 4 > _WIDTH and len(returned) > 1:
+        ending = f"return ({_listed(returned, 4)})"
+    body = "".join(f"    {line}\n" for line in [*writer.lines, ending])
     body = _KEYWORD.sub(lambda match: match[0].lower(), body).replace("'", '"')
     parameters = [f"{name}: {kind}" for name, kind, _ in writer.parameters]
     types = [writer.type_of(term) for term in writer.results]
@@ -49,8 +52,13 @@ def write(
     result = types[0] if len(types) == 1 else f"({', '.join(types)})"
     header = f"op {name}({', '.join(parameters)}) -> {result} {{"
     if len(header) > _WIDTH:
-        header = f"op {name}(\n{''.join(f'    {parameter},{chr(10)}' for parameter in parameters)}) -> {result} {{"
+        header = f"op {name}({_listed(parameters, 0)}) -> {result} {{"
     return Written(name, f"{header}\n{body}}}\n", [value for *_, value in writer.parameters])
+
+
+def _listed(items: Sequence[str], indent: int) -> str:
+    """What stands between brackets that have one item to a line."""
+    return "".join(f"\n{' ' * indent}    {item}," for item in items) + "\n" + " " * indent
 
 
 def _title(ops: Sequence[str]) -> str:

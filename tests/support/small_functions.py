@@ -123,7 +123,7 @@ COVERED = {
     "normalize": lambda x, y: F.normalize(x, dim=-1) * F.normalize(y, 1.0),
     "instance_norm": lambda image, c: F.instance_norm(image, weight=c, bias=c),
     "channels_last": lambda nhwc, c: (F.relu(nhwc * c[:, None, None]), torch.cat([nhwc, nhwc], 1)),
-    "channels_last_group_norm": lambda nhwc, c: F.group_norm(nhwc, 2, c, c),
+    "channels_last_group_norm": lambda nhwc, c: F.group_norm(nhwc, 2, c, c).contiguous(),
     "to_channels_last": lambda image: image.sin().contiguous(memory_format=torch.channels_last),
     "pixel_shuffle": lambda image: F.pixel_unshuffle(F.pixel_shuffle(image, 2).relu(), 3),
     "padding": lambda image: F.pad(image, [1, 2, -1, 1], value=0.5),

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from against_eager import checked
 from small_functions import COVERED, MIXED, arguments_of
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import topsc
@@ -118,3 +119,40 @@ def test_under_autocast_a_region_stores_what_the_matrix_products_read(mode, stor
     with mode():
         (region,) = checked(project, *arguments_of(project), tolerance=6e-2).regions
     assert region.launches[0].bytes_written == stores * 2 * 3 * 8 * 2
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda x: (x.roll(1, 0) + x.roll(-1, 1) + x).tanh(), lambda x: x.log_softmax(0).log_softmax(1)],
+    ids=["stencil", "sinkhorn"],
+)
+def test_kernels_do_not_grow_with_the_length_of_an_unrolled_loop(step):
+    def largest_kernel(steps):
+        def loop(x):
+            for _ in range(steps):
+                x = step(x)
+            return x
+
+        report = topsc.explain(loop, torch.randn(16, 16))
+        return max(len(launch.source) for region in report.regions for launch in region.launches)
+
+    assert largest_kernel(18) < 1.5 * largest_kernel(6)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_the_ops_that_pytorch_picks_on_a_gpu_are_captured():
+    """Fake tensors take the routes of real ones, through cuDNN's batch norm if this build has it."""
+
+    def norms(image, c):
+        y = F.group_norm(F.batch_norm(image, c, c, c, c).relu_(), 2, c, c).flatten(2).mT
+        return F.dropout(F.rms_norm(F.layer_norm(y, [4], c, c), [4], c), training=False).softmax(-1, torch.float32)
+
+    with FakeTensorMode():
+        image, c = (torch.empty(shape, dtype=torch.float16, device="cuda") for shape in [(2, 4, 6, 6), (4,)])
+    report = topsc.explain(norms, image, c)
+    assert (len(report.regions), report.left) == (1, [])
+
+
+def test_eager_is_not_charged_for_rows_that_it_does_not_look_up():
+    report = topsc.explain(lambda index, table: F.embedding(index, table), torch.arange(3), torch.ones(1000, 10))
+    assert report.eager_bytes == report.bytes == 3 * 8 + 2 * 3 * 40

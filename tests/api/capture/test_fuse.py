@@ -73,6 +73,13 @@ def test_a_function_keeps_its_name_signature_and_docstring():
     assert (fused.__name__, fused.__doc__, inspect.signature(fused)) == ("gated", "A gate.", inspect.signature(gated))
 
 
+@pytest.mark.parametrize("module", ["__main__", "never_imported"])
+def test_a_function_of_a_script_that_is_not_in_sys_modules_is_fused(x, module):
+    namespace = {"__name__": module, "torch": torch, "SCALE": 2}
+    exec("def scaled(x): return torch.sin(x) * SCALE", namespace)
+    assert len(checked(namespace["scaled"], x).regions) == 1
+
+
 def test_a_module_keeps_its_class_keys_and_signature(block, x):
     assert isinstance(block, Block)
     assert list(block.state_dict()) == list(Block().state_dict())
@@ -93,8 +100,7 @@ def test_fusing_twice_changes_nothing(block, x):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded])
-def test_a_copy_is_fused_and_uses_its_own_weights(block, x, duplicate, monkeypatch):
-    monkeypatch.setitem(sys.modules, __name__, sys.modules.get(__name__) or sys.modules["__main__"])
+def test_a_copy_is_fused_and_uses_its_own_weights(block, x, duplicate):
     expected, twin = block(x), duplicate(block)
     nn.init.zeros_(block.down.weight)
     assert is_fused(twin(x))
