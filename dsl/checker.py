@@ -175,12 +175,15 @@ class Checker:
             raise too_large("the nesting of expressions and calls", limits.DEPTH, node.span)
         self.depth += 1
         try:
-            if isinstance(node, syntax.Call):
-                value = self._call(node, names_on_left)
-            elif isinstance(node, syntax.Parentheses):
-                value = self.evaluate(node.inner, names_on_left)
-            else:
-                value = _RULES[type(node)](self, node)
+            match node:
+                case syntax.Call():
+                    value = self._call(node, names_on_left)
+                case syntax.Parentheses():
+                    value = self.evaluate(node.inner, names_on_left)
+                case syntax.Conditional():
+                    value = self._conditional(node, names_on_left)
+                case _:
+                    value = _RULES[type(node)](self, node)
             if isinstance(value, list) and not isinstance(node, syntax.Name):
                 self.context.steps += len(value) // _ITEMS_FOR_A_STEP
             return value
@@ -284,15 +287,17 @@ class Checker:
             operators.truth(self.context, last)
         return last
 
-    def _conditional(self, node: syntax.Conditional) -> Value:
+    def _conditional(self, node: syntax.Conditional, names_on_left: int | None) -> Value:
         test = self.evaluate(node.test)
         try:
-            return self.evaluate(node.then if operators.truth(self.context, test) else node.otherwise)
+            return self.evaluate(node.then if operators.truth(self.context, test) else node.otherwise, names_on_left)
         except Undecided:
             pass
         # A fault in one branch may be why the other is there, so it waits for a call that takes it.
-        outcomes = [self._suppose(partial(self.evaluate, branch)) for branch in (node.then, node.otherwise)]
-        a, b = outcomes
+        a, b = (
+            self._suppose(partial(self.evaluate, branch, names_on_left), isinstance(test, Relation))
+            for branch in (node.then, node.otherwise)
+        )
         if isinstance(a, Mistake) and isinstance(b, Mistake):
             raise a
         if isinstance(a, Node) and isinstance(b, Node) and a.shape == b.shape:
@@ -301,9 +306,9 @@ class Checker:
             return either
         return UNKNOWN
 
-    def _suppose(self, work: Callable[[], Value]) -> Value:
+    def _suppose(self, work: Callable[[], Value], about_sizes: bool = False) -> Value:
         """The outcome of code that a call may not reach: its value, or its mistake."""
-        with self.context.supposing():
+        with self.context.supposing(about_sizes):
             try:
                 return work()
             except Mistake as mistake:
@@ -441,7 +446,6 @@ _RULES: dict[type, Callable[[Checker, Any], Value]] = {
     syntax.Arithmetic: Checker._arithmetic,
     syntax.Comparison: Checker._comparison,
     syntax.Logic: Checker._logic,
-    syntax.Conditional: Checker._conditional,
     syntax.Index: Checker._index,
     syntax.Comprehension: Checker._comprehension,
 }

@@ -56,7 +56,7 @@ class Context:
         self.mentioned: set[Symbol] = set()
         self.ellipsis: Shape = ()
         self.elastic: set[Symbol] = set()  # axes of `tensor` and `list` parameters, which broadcast when they are 1
-        self.forms_are_complete = True  # until the call's ranks, lengths or numbers go into sizes as literals
+        self.forms_are_complete = True  # until a length or a test of sizes says what their forms do not show
         self.seed = Input("seed", (), DType.i64)
         self.random_numbers: Size = ZERO
         self.steps = 0
@@ -101,13 +101,16 @@ class Context:
         self._resolved, self._atoms = {}, dict(self.exact)
 
     @contextmanager
-    def supposing(self) -> Iterator[None]:
+    def supposing(self, about_sizes: bool = False) -> Iterator[None]:
         """For a branch that a call may not take: what is learnt inside is forgotten."""
+        were_complete = self.forms_are_complete
+        self.forms_are_complete &= not about_sizes
         kept = dict(self.conditions), dict(self.equal_to), dict(self.exact), set(self.zero)
         try:
             yield
         finally:
             self.conditions, self.equal_to, self.exact, self.zero = kept
+            self.forms_are_complete = were_complete
             self._resolved, self._atoms = {}, dict(self.exact)
 
     # Conditions and questions
@@ -144,6 +147,7 @@ class Context:
                 raise Undecided
             return guess
         if isinstance(test, Relation):
+            self.forms_are_complete = False
             return self.facts.holds(test)
         answer = test.evaluate(self.facts.values)
         self.real_guards[test if answer else ~test] = None

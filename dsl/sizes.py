@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
@@ -374,6 +374,14 @@ def minimum(a: Size | int, b: Size | int) -> Size:
 
 def maximum(a: Size | int, b: Size | int) -> Size:
     return _extreme("max", size(a), size(b))
+
+
+def extreme_of(op: Literal["min", "max"], sizes: Sequence[Size | int]) -> Size:
+    """The least or greatest of some sizes. Many are compared in pairs, so that they nest shallowly, and grouped."""
+    level = [size(value) for value in sizes]
+    while len(level) > 1:
+        level = [_extreme(op, *level[at : at + 2]) for at in range(0, len(level) - 1, 2)] + level[len(level) // 2 * 2 :]
+    return level[0] if len(sizes) <= _LONGEST_SUM or level[0].constant is not None else atom(Opaque("group", level[0]))
 
 
 def same(a: Size, b: Size) -> bool:

@@ -13,7 +13,7 @@ from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import at_most
 from topsc.dsl.graph import Map, Node, Reduce
 from topsc.dsl.reals import Number
-from topsc.dsl.sizes import ONE, Size, product, total
+from topsc.dsl.sizes import ONE, Size, extreme_of, product, total
 from topsc.dsl.values import UNKNOWN, Mistake, UnknownList, Value, is_integer, is_number, plain
 
 Rule = Callable[[Context, Node, tuple[int, ...]], Node]
@@ -116,8 +116,9 @@ def _of_list(context: Context, name: str, items: Value) -> Value:
     if not items and empty is None:
         raise Mistake(f"{name} of an empty list has no value", argument="x")
     context.steps += len(items)
-    if name == "sum" and all(map(is_integer, items)):
-        return plain(total(items))
+    if name != "prod" and all(map(is_integer, items)):
+        size = total(items) if name == "sum" else extreme_of("max" if name == "max" else "min", items)
+        return plain(scalars.bounded(context, size))
     return reduce(partial(operators.binary, context, op), items) if items else empty
 
 

@@ -89,6 +89,15 @@ CASES = {
     ),
     "soft_cap": (soft_cap, (R(2, 4), 0, None), (R(2, 4), 3.0, None), (R(2, 4), 0.5, 2.0), (R(2, 4), 0.0, 2.0)),
     "every_nth": (lambda x, n: (x[:, n - 1 :: n], x.diff()), (R(2, 7), 2), (R(2, 7), 3), (R(2, 1), 1)),
+    "partial_scale": (lambda x, c: x * F.pad(c, (0, 4 - len(c)), value=1), (R(2, 4), R(4)), (R(2, 4), R(3))),
+    "halves_product": (
+        lambda x, interleaved: x.view(2, 2, 2).prod(1 + interleaved),
+        *[(R(2, 4), interleaved) for interleaved in (True, False)],
+    ),
+    "pad_and_stack": (
+        lambda xs: torch.nn.utils.rnn.pad_sequence(xs, batch_first=True),
+        *[([R(n, 2) for n in lengths],) for lengths in ([1, 3, 2], [4, 3, 0], [1 + i % 3 for i in range(70)])],
+    ),
 }
 OPS = topsc.load(Path(__file__).with_name("idioms.tops"))
 
