@@ -327,3 +327,12 @@ def test_the_general_plan_shares_a_total_among_programs(kernels):
     for shape in ((0, 3), (1, 1), (50, 301)):
         agree(kernels.loss, lambda x: x.square().mean(), spaced(leaf(*shape)))
     assert "loss_forward_general_finish" in kernels.launched
+
+
+@exported("op double(x: [..., D]) { return x * 2 }", "...=2x3", "--keep-rank", "--arch", "gfx942")
+def test_keep_rank_reads_leading_axes_where_they_lie_and_serves_no_other_rank(kernels):
+    x = torch.randn(3, 2, 4).transpose(0, 1).requires_grad_()
+    agree(kernels.double, lambda x: x * 2, x)
+    assert torch.autograd.grad(kernels.double(x).sum(), x)[0].stride() == x.stride()
+    with pytest.raises(NotImplementedError, match=r"\.\.\. of length 2"):
+        kernels.double(x[0])

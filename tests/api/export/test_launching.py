@@ -92,7 +92,8 @@ def narrow_accesses(ptx):
 def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_compile(name, tmp_path, monkeypatch):
     def compile_only(kernel, programs, device, *arguments, **options):
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.dtype, arguments)
-        compiled.append((kernel.__name__, kernel.warmup(*arguments, grid=(1,), **options).asm["ptx"]))
+        if programs:
+            compiled.append((kernel.__name__, kernel.warmup(*arguments, grid=(1,), **options).asm["ptx"]))
 
     def both_passes(arguments):
         compiled.clear()
