@@ -59,7 +59,7 @@ def _floats(out: Tensor, *operands: Any) -> Sequence[Any]:
     tensors = [x for x in operands if isinstance(x, Term)]
     if out.dtype == torch.float32 or not out.dtype.is_floating_point or any(x.dtype.is_floating_point for x in tensors):
         return operands
-    return [cast(x, out.dtype) if isinstance(x, Term) and x.dtype != torch.bool else x for x in operands]
+    return [cast(x, out.dtype) if isinstance(x, Term) else x for x in operands]
 
 
 def _elementwise(name: str, template: str, needs_floats: bool = False) -> Rule:

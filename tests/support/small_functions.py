@@ -95,6 +95,14 @@ def _autocast_inside(x, m):
         return F.layer_norm(y, [8]), z
 
 
+def _in_place_keeps_the_dtype(data, n, mask):
+    narrow, count, flags = data.half(), n.int(), data > 0
+    narrow *= data
+    count += n
+    flags &= mask
+    return narrow, count, flags
+
+
 def _unrolled(x, w):
     for _ in range(12):
         x = (x * w).tanh() + 0.1
@@ -110,6 +118,7 @@ COVERED = {
     "interleaved_rope": _interleaved_rope,
     "unet_block": _unet_block,
     "residual_in_place": _residual_in_place,
+    "in_place_keeps_the_dtype": _in_place_keeps_the_dtype,
     "without_gradient": _without_gradient,
     "autocast_inside": _autocast_inside,
     "unrolled": _unrolled,

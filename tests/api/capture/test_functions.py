@@ -41,6 +41,24 @@ def test_every_function_agrees_in_every_grad_mode_and_with_symbolic_sizes(name, 
         assert_same_call(function, compiled, *arguments, tolerance=tolerance(name))
 
 
+@pytest.mark.parametrize("name", ["data_dependent_shape", "item"])
+def test_sizes_and_numbers_that_depend_on_data_need_no_graph_break(name, interpreted):
+    function = MIXED[name]
+    assert_same_call(function, torch.compile(function, backend="topsc", fullgraph=True), *arguments_of(function))
+
+
+def test_integers_and_masks_become_floats_of_the_default_dtype():
+    def function(n, mask):
+        return n / 3, n * 0.1, mask * 0.1, torch.where(mask, 0.1, 0.2), n.sin()
+
+    arguments = arguments_of(function)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert checked(function, *arguments).share == 1
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_an_op_with_a_long_name_has_a_second_launch(interpreted):
     name = "a_name_as_long_as_those_that_regions_are_given"
     weight = torch.ones(8, requires_grad=True)

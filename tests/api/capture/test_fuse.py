@@ -285,7 +285,8 @@ def test_data_parallel_training_cuts_the_graph_into_buckets_that_are_each_fused(
         plain = nn.Sequential(nn.Linear(8, 600), *(nn.Sequential(nn.Linear(600, 600), nn.GELU()) for _ in range(3)))
         model = nn.parallel.DistributedDataParallel(topsc.fuse(copy.deepcopy(plain)), bucket_cap_mb=1)
         for batch in (x, torch.randn(5, 4, 8)):
-            assert is_fused(result := model(batch))
+            result = model(batch)
+            assert is_fused(result)
             (result.sum() + plain(batch).sum()).backward()
         assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
     finally:

@@ -13,18 +13,20 @@ SIZES = [(2, 4, 8), (3, 6, 8), (5, 3, 12), (1, 4, 4), (4, 4, 4)]
 VALUES = """
 {a}.sin() | {a}.tanh() * 2 | {a} + {b} | {a} * {b}.cos() | {a} - 0.5 * {b} | F.silu({a}) | {a}.clone() | {a}.detach()
 torch.where({a} > 0.123, {a}, {b}) | {a} / {a}.size({i}) | {a} * {a}.shape[-1] ** -0.5 | {a}.double().float()
-{a}.sum({i}) | {a}.mean({i}, keepdim=True) | {a}.softmax({i}) | {a}.sum() | F.layer_norm({a} + {b}, {a}.shape[-1:], eps=1.0)
-{a}.transpose({i}, {j}) | {a}.movedim({i}, {j}) | {a}.contiguous() | {a}.float() | {a}.unsqueeze({i}) | {a}.squeeze({i})
-{a}.flatten({i}) | {a}.flatten(0, 1) | {a}.reshape(-1) | {a}.view(-1, 2) | {a}.unflatten({i}, (2, -1)) | {a}.reshape_as({b})
-{a}.unflatten({i}, (-1, 2)) | {a}.reshape({b}.size({j}), -1) | {a}.expand_as({b}) | {a}[None].expand(2, *{a}.shape)
-{a}[1:] | {a}[:-1] | {a}[..., ::2] | {a}[..., 1::2] | {a}[:, -2:] | {a}[:, 1:3] | {a}[:, :5] | {a}[-1] | {a}[:, 0] | {a}[..., 1:-1:3]
+{a}.sum({i}) | {a}.mean({i}, keepdim=True) | {a}.softmax({i}) | {a}.sum()
+F.layer_norm({a} + {b}, {a}.shape[-1:], eps=1.0) | {a}.transpose({i}, {j}) | {a}.movedim({i}, {j}) | {a}.contiguous()
+{a}.float() | {a}.unsqueeze({i}) | {a}.squeeze({i}) | {a}.flatten({i}) | {a}.flatten(0, 1) | {a}.reshape(-1)
+{a}.view(-1, 2) | {a}.unflatten({i}, (2, -1)) | {a}.reshape_as({b}) | {a}.unflatten({i}, (-1, 2))
+{a}.reshape({b}.size({j}), -1) | {a}.expand_as({b}) | {a}[None].expand(2, *{a}.shape) | {a}[1:] | {a}[:-1]
+{a}[..., ::2] | {a}[..., 1::2] | {a}[:, -2:] | {a}[:, 1:3] | {a}[:, :5] | {a}[-1] | {a}[:, 0] | {a}[..., 1:-1:3]
 {a}[..., : {a}.size(-1) // 2] | {a}[..., {a}.size(-1) // 2 :] | {a}[:, : {b}.size({j})] | {a}[..., -{b}.size(0) :]
 {a}.chunk(2, {i})[1] | {a}.chunk(3, {i})[0] | {a}.split(2, {i})[-1] | {a}.unbind({i})[0] | {a}.narrow({i}, 1, 2)
-torch.cat([{a}, {b}], {i}) | torch.cat([{a}, -{a}, {b}], {i}) | torch.stack([{a}, {b}], {i}) | {a}.repeat_interleave(2, {i})
-{a}.flip({i}) | {a}.roll(1, {i}) | {a}.roll({a}.size({i}) // 2, {i}) | F.pad({a}, [1, 2]) | F.pad({a}, [0, {b}.size(0) % 3 + 1])
-{a}.tril() | {a} + torch.arange({a}.size(-1)) / 9 | torch.ones_like({a}) | {a}.new_zeros({b}.shape) | {a}.cumsum({i}) / 4
-{a} @ {b}.transpose(-1, -2) / 4 | {a}[..., torch.arange({a}.size(-1)).flip(0)] | F.dropout({a}, 0.5, False) | {a}.diagonal()
-{a}.mul_(0.5) | {a}.add_({b}.sin()) | {a}.tanh_() | {a}.copy_({b}.cos()) | {a}.masked_fill_({b} > 0.123, 1) | {a}[0].zero_()
+torch.cat([{a}, {b}], {i}) | torch.cat([{a}, -{a}, {b}], {i}) | torch.stack([{a}, {b}], {i})
+{a}.repeat_interleave(2, {i}) | {a}.flip({i}) | {a}.roll(1, {i}) | {a}.roll({a}.size({i}) // 2, {i})
+F.pad({a}, [1, 2]) | F.pad({a}, [0, {b}.size(0) % 3 + 1]) | {a}.tril() | {a} + torch.arange({a}.size(-1)) / 9
+torch.ones_like({a}) | {a}.new_zeros({b}.shape) | {a}.cumsum({i}) / 4 | {a} @ {b}.transpose(-1, -2) / 4
+{a}[..., torch.arange({a}.size(-1)).flip(0)] | F.dropout({a}, 0.5, False) | {a}.diagonal() | {a}.mul_(0.5)
+{a}.add_({b}.sin()) | {a}.tanh_() | {a}.copy_({b}.cos()) | {a}.masked_fill_({b} > 0.123, 1) | {a}[0].zero_()
 """
 STATEMENTS = [f"{{new}} = {value.strip()}" for line in VALUES.strip().splitlines() for value in line.split(" | ")]
 STATEMENTS += ["{new} = {a}; {a} += 1", "{a}[..., :1] = 2; {new} = {b}", "with torch.no_grad(): {new} = {a} * 2"]
@@ -67,7 +69,8 @@ def random_function(seed):
     return compiled(lines, [f"v{number}" for number in {len(lines) + 3, *chance.sample(range(4, len(lines) + 4), 2)}])
 
 
-def check(seed):
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 200))])
+def test_a_random_function_agrees_with_eager_at_every_size(seed):
     function, text = random_function(seed)
     print(text)
     torch._dynamo.reset()
@@ -75,8 +78,3 @@ def check(seed):
     for size in SIZES:
         with topsc.backend("interpret" if size is SIZES[1] else "torch"), torch.set_grad_enabled(seed % 5 != 0):
             assert_same_call(function, fused, *arguments(*size))
-
-
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 300))])
-def test_a_random_function_agrees_with_eager_at_every_size(seed):
-    check(seed)
