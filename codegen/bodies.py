@@ -127,6 +127,7 @@ class Body:
         stores = [task.write for task in self.tasks if task.write and not task.reduces]
         accesses: list[Access] = [*self.reads, *stores]
         spans = ((access, set(self.spanned(access))) for access in accesses)
+        spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_shares, dims))))
         return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
 
     def counts_shares(self, dim: Dim | None) -> bool:

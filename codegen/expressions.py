@@ -74,7 +74,8 @@ class ExpressionWriter:
         loaded = isinstance(value, Apply) and self.widening.get(value.args[0]) is value
         origin = self.origins.get(value) or (self.origins.get(value.operands[0]) if loaded else None)
         read = value.operands[0] if loaded else value
-        stem = next((self.stems[operand] for operand in value.operands if operand in self.stems), None)
+        carriers = sorted(value.operands, key=lambda operand: not operand.dtype.is_float)  # data before masks
+        stem = next((self.stems[operand] for operand in carriers if operand in self.stems), None)
         if origin and origin.name and not isinstance(value, Literal):
             hint = self.stems[value] = origin.name
         elif isinstance(read, Read):
@@ -82,7 +83,7 @@ class ExpressionWriter:
         else:
             noun = _NOUNS.get(value.op, value.op) if isinstance(value, Apply) else type(value).__name__.lower()
             hint = f"{stem}_{noun}" if stem else noun
-            self.stems |= {value: stem} if stem else {}
+            self.stems |= {value: stem} if stem and noun != "uniform" else {}
             if self.uses[value] <= 1 and len(code.text) <= LONGEST_INLINE:
                 return code
         return self.sheet.define(hint, code, None if isinstance(read, Read) else self.span(value))

@@ -113,7 +113,7 @@ class _Splitter:
         has_rows |= any(load.vars > set(program.outer) for load in self.loads)
         data: list[Index] = []
         for piece, segment in work:
-            if program.row(piece, segment) or not has_rows:
+            if (program.row(piece, segment) or not has_rows) and not (program.spread and piece.finishing):
                 loads = [load for load in major(segment.value.loads) if load in self.loads]
                 needed = set(program.outer).union(segment.axes)
                 data += [self._address(load) for load in loads if load.vars >= needed]

@@ -26,7 +26,7 @@ from topsc.dsl.graph import (
     Scatter,
     Slice,
 )
-from topsc.dsl.reals import Formula, Number
+from topsc.dsl.reals import Number
 from topsc.dsl.sizes import ONE, Shape, Size, product, size
 
 COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
@@ -50,7 +50,7 @@ def shifted_exp(x: Node, axes: tuple[int, ...]) -> Node:
 
 
 def divided(x: Node, count: Size) -> Node:
-    return apply("mul", x, filled(Formula("/", (1, count)), x))
+    return apply("div", x, filled(count, x))  # as `mean` is, so that a norm shares the value
 
 
 def _two_stages(node: Reduce) -> Node:

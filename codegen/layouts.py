@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from topsc.codegen.indices import ORIGIN, Var, flatten, index_of
@@ -91,6 +92,16 @@ def sources_of_channels(node: Node) -> list[Input]:
     return sources
 
 
+@dataclass(frozen=True)
+class _Ends:
+    """Where the search for a view stops: at a result, and at arithmetic, which no view can hold."""
+
+    result: Node | None
+
+    def __contains__(self, node: object) -> bool:
+        return node is self.result or (isinstance(node, Map) and node.op not in ("detach", "promote", "cast"))
+
+
 class _Placer:
     def __init__(self, graph: Graph, facts: Facts) -> None:
         self.graph, self.facts = graph, facts
@@ -100,7 +111,7 @@ class _Placer:
             self.buffers[node], self.orders[node.name] = given_layout(node.name, node.shape, node.dtype, facts)
         self.has_channels_last = any(len(o) in (4, 5) and o == _channels_last(len(o)) for o in self.orders.values())
         self.written: dict[Node, Buffer] = {}
-        self.lowering = Lowering(facts, (), {})
+        self.lowerings: dict[Node | None, Lowering] = {}
 
     def order(self, output: Output) -> Order:
         rank = len(output.node.shape)
@@ -127,10 +138,16 @@ class _Placer:
         self.written.setdefault(node, buffer)
         return buffer
 
-    def view(self, node: Node, lowering: Lowering) -> View | None:
-        """A node is a view exactly when it lowers to one bare load, whose address rises evenly along each axis."""
-        if isinstance(node, Map) and node.op != "detach" and node not in lowering.stored:
+    def view(self, node: Node, result: Node | None = None) -> View | None:
+        """A node is a view exactly when it lowers to one bare load, whose address rises evenly along each axis.
+
+        It may be a view of an input, or of `result`.
+        """
+        if isinstance(node, Map) and node.op != "detach" and node is not result:
             return None
+        if result not in self.lowerings:
+            self.lowerings[result] = Lowering(self.facts, _Ends(result), {})
+        lowering = self.lowerings[result]
         axes = [Var(f"i{axis}", extent) for axis, extent in enumerate(node.shape)]
         try:
             value = lowering.lower(node, tuple(ORIGIN if var.extent == 1 else index_of(var) for var in axes))
@@ -139,7 +156,7 @@ class _Placer:
         if not isinstance(value, Load) or value.guard:
             return None
         source = value.tensor
-        if source in lowering.stored:
+        if source is result:
             base = self.written[source]
         elif isinstance(source, Input) and source.name in self.graph.viewable:
             base = self.buffers[source]
@@ -152,8 +169,8 @@ class _Placer:
         return None
 
     def demanded_view(self, output: Output) -> View:
-        for stored in ((), *({node} for node in self.written)):
-            if (view := self.view(output.node, Lowering(self.facts, stored, {}))) is not None:
+        for result in (None, *self.written):
+            if (view := self.view(output.node, result)) is not None:
                 return view
         origin = self.graph.origins.get(output.node)
         where = f" ({origin.span})" if origin and origin.span else ""
@@ -172,9 +189,7 @@ def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Plan
         if output.name in out:
             results[output.name] = given_layout(output.name, node.shape, node.dtype, facts)[0]
         elif output.alias == "may":
-            results[output.name] = (
-                placer.view(node, placer.lowering) or placer.written.get(node) or placer.dense(output)
-            )
+            results[output.name] = placer.view(node) or placer.written.get(node) or placer.dense(output)
         elif output.alias == "never":
             results[output.name] = placer.dense(output)
     return Plan(

@@ -74,9 +74,10 @@ class Reducer:
 
         zero, one = (number(n, self.carried) for n in (0, 1))
         if self.op == "var":
-            count = converted(self.sheet, live, DType.bool, self.carried) if live else strong(one, self.carried)
-            mean = call("tl.where", live, value, zero) if live else value
-            lifted = [self.sheet.define("count", cut(count)), self.sheet.define("runs", cut(mean)), zero]
+            runs = self.sheet.define("runs", cut(call("tl.where", live, value, zero) if live else value))
+            # A count that is made from the data stays in the data's layout, where one from the mask alone would not.
+            exists = infix(infix(runs, "!=", zero), "|", cut(live) if live else infix(runs, "==", zero))
+            lifted = [self.sheet.define("count", converted(self.sheet, exists, DType.bool, self.carried)), runs, zero]
         else:
             lifted = [self.sheet.define("runs", cut(value)), *[one] * (self.op == "sumexp")]
         folded = self.fold(lifted, (inner,), "run")

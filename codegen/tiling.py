@@ -84,10 +84,16 @@ class Tiling:
         return run if crowded and last and last[0].lane and self.blocks[last[0]] >= 2 * run else None
 
     def repeats(self, access: Access) -> Sweep:
-        """A pair of rows that share a weight each load it, since half of it for each thread would be a narrow load."""
+        """The rows of a tile that each load a weight for themselves.
+
+        Triton deals a load out among the threads, unless it has fewer elements than they are. A weight that is dealt
+        out thinly would be a narrow load, and would then go through shared memory to reach its rows.
+        """
         body = self.group.body
-        pairs = (dim for dim in body.dims if dim.outer and not dim.lane and self.blocks[dim] == 2)
-        return tuple(dim for dim in pairs if access.address.vars.isdisjoint(dim.vars)) if body.lane(access) else ()
+        length = math.prod(self.blocks[dim] for dim in body.spanned(access))
+        rows = (dim for dim in body.dims if dim.outer and not dim.lane and self.blocks[dim] > 1)
+        thin = body.lane(access) and 32 * self.warps <= length < 32 * self.warps * ACCESS_BYTES // access.dtype.itemsize
+        return tuple(dim for dim in rows if access.address.vars.isdisjoint(dim.vars)) if thin else ()
 
     def unsummed(self, task: Task) -> Sweep:
         """The reduced dims whose blocks each give a column a partial result of their own."""
@@ -257,14 +263,13 @@ class Tiler:
     def tile(self, warps: int, bodies: int) -> Tiling:
         """`bodies` counts the programs that fill the chip together with this group's."""
         tiling = Tiling(self.group, warps)
-        least = warps * self.per_warp
+        least = max(1, warps * self.per_warp // self.thinning)
         if self.held is not None:
             room = self._tile_held(tiling, self.held, least)
         elif self.reducing and self._has_long_loop:
             room = self._tile_looped(tiling, least * (2 if len(self.body.data) <= 3 else 1))
         else:
-            least *= 2 if self._is_light or len(self.outer_lanes) > 1 else 1
-            room = self._tile_flat(tiling, max(1, least // self.thinning))
+            room = self._tile_flat(tiling, least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
         columns = self.body.columns
         if columns and not any(
             d not in t.reduced for t in columns for loop in tiling.loops(t.terms[0][0]) for d in loop
@@ -332,7 +337,8 @@ class Tiler:
         row, unit = self._row(held), self._unit(held)
         most = max(self.target.row // row, 1 if self.along_lane else 32 // self.itemsize)
         lanes = self._set_outer_lanes(
-            tiling, min(_power_of_two(most + 1) // 2, max(least // unit, LINE_BYTES // self.itemsize))
+            tiling,
+            min(_power_of_two(most + 1) // 2, max(least // unit, LINE_BYTES // self.itemsize // self.thinning**2, 1)),
         )
         unit = max(unit, self._set_sweeps(tiling, max(least // lanes, unit)) // 4)
         rows = max(1, least // (unit * lanes))
@@ -349,7 +355,7 @@ class Tiler:
         lanes = self._set_outer_lanes(tiling, min(limit, room))
         for sweep in self.reducing:
             for dim in sweep:
-                if dim.lane and self.body.finishing:
+                if self.body.finishing and (dim.lane or (self.body.spread and not self.outer_lanes)):
                     tiling.blocks[dim] = max(1, min(room // lanes, self.target.tile // 4))
         return room // (lanes * self._set_sweeps(tiling, room // lanes))
 
