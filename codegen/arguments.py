@@ -54,7 +54,8 @@ def _number_name(number: Number) -> str:
         case Formula("/", (int() | float(), divisor)):
             return f"inverse_{_number_name(divisor)}"
         case Formula(_, args):
-            return "from_" + next((_number_name(a) for a in args if not isinstance(a, int | float)), "constants")
+            inner = next((_number_name(a) for a in args if not isinstance(a, int | float)), "constants")
+            return "from_" + inner.removeprefix("from_")
     return "constant"
 
 

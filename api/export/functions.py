@@ -215,10 +215,14 @@ class _Backward(PassWriter):
     def finish(self, block: Block, branch: Branch) -> None:
         """Holds views that overlap, since autograd keeps as `.grad`, and adds into, a tensor that it alone holds."""
         sharing: dict[object, dict[Node, str]] = {}
+        whole: set[object] = set()
         for number, (result, output) in enumerate(zip(branch.plan.results, branch.graph.outputs, strict=True)):
             if isinstance(result, View) and not self._is_handed_on(number):
                 sharing.setdefault(result.base, {}).setdefault(output.node, self.tensor(output.name))
-        held = [name for views in sharing.values() if not _are_apart(list(views)) for name in views.values()]
+            else:
+                whole.add(result.base if isinstance(result, View) else result)
+        overlapping = (views for base, views in sharing.items() if base in whole or not _are_apart(list(views)))
+        held = [name for views in overlapping for name in views.values()]
         if held:
             block.lines.append(f"{self.local('own', 'ctx')}.overlapping = {tupled(held)}")
 

@@ -13,6 +13,8 @@ op steps(x: [N, D]) { return floor(x) }
 op both(x: [N, D]) { return floor(x), log(x) }
 op join(a: [N, _], b: [N, _]) { return concat([a, b], axis=1) }
 op add(a: [N, D], b: [N, D]) { return a + b }
+op beside(a: [N, D], b: [N, D], c: [2*N, D]) { return concat([a, b]) + c }
+op column(a: [N, 1], b: [N]) { return a[:, 0] + b }
 op overlap(a: [N, D], b: [N, D], c: [N, 1]) { return concat([a, c], axis=1) + concat([c, b], axis=1) }
 op drop(x: [N, D], p: float = 0.25, training: bool = true) { return dropout(x, p, training) }
 op lookup(table: [V, D], index: i64[N]) { return take(table, index) }
@@ -148,3 +150,14 @@ def test_the_gradient_of_take_adds_repeats_and_has_no_atomics_in_deterministic_m
     finally:
         torch.use_deterministic_algorithms(False)
     assert any("deterministic" in name for name in kernels.launched) == deterministic
+
+
+@pytest.mark.parametrize("name", ["add", "beside", "column"])
+@with_spec
+def test_gradients_that_are_views_of_one_tensor_accumulate_apart(kernels, name):
+    shapes = {"add": [(4, 16)] * 2, "beside": [(4, 16), (4, 16), (8, 16)], "column": [(4, 1), (4,)]}[name]
+    given = [leaf(*shape) for shape in shapes]
+    for _ in range(3):
+        result = getattr(kernels, name)(*given)
+        (result * torch.ones_like(result)).sum().backward()
+    assert [tensor.grad.unique().tolist() for tensor in given] == [[3]] * len(given)
