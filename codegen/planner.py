@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from topsc.codegen.alignment import align
+from topsc.codegen.blocks import Tiler
 from topsc.codegen.bodies import Access, Body
 from topsc.codegen.filling import Filling, separate
 from topsc.codegen.forms import broadcast_back, choose_forms, filled
@@ -22,7 +23,7 @@ from topsc.codegen.sheet import Names, identifier
 from topsc.codegen.stages import Function, write_body
 from topsc.codegen.staging import FEW_PARTS, compares_with_extremes, heavy_nodes, shifts_products
 from topsc.codegen.target import Target
-from topsc.codegen.tiling import Group, Tiler, Tiling
+from topsc.codegen.tiling import Group, Tiling
 from topsc.codegen.traffic import Traffic
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
