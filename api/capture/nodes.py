@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _TRACEABLE = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "operator")
 _NATIVE = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
 _WATCHING = ("register_hook", "_register_hook_trampoline", "retain_grad", "backward", "grad", "_autograd_grad")
@@ -41,12 +44,10 @@ def name_of(node: fx.Node) -> str:
 
 
 def line_of(node: fx.Node) -> str:
-    """Where the user's code made the call, as `file:line`."""
-    frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.lstrip().startswith('File "')]
-    if not frames:
-        return ""
-    path, _, rest = frames[-1].removeprefix('File "').partition('", line ')
-    return f"{path}:{rest.partition(',')[0]}"
+    """Where the call was made, as `file:line`: in the user's code, if any of it is on the stack."""
+    frames = [f"{path}:{line}" for path, line in re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")]
+    own = [frame for frame in frames if not frame.startswith(_LIBRARIES)]
+    return (own or frames or [""])[-1]
 
 
 def is_plain(tensor: Any) -> bool:

@@ -56,7 +56,7 @@ def test_what_is_left_has_its_reason(name, op, reason):
 
 
 def test_regions_and_what_is_left_point_at_the_users_line():
-    report = explained(lambda x, m: x.sin() @ m)
+    report = explained(lambda x, m: nn.SiLU()(x) @ m)
     line = test_regions_and_what_is_left_point_at_the_users_line.__code__.co_firstlineno + 1
     assert [part.where for part in (*report.regions, *report.left)] == [f"{__file__}:{line}"] * 2
 

@@ -2,6 +2,8 @@
 
 import copy
 import re
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -107,8 +109,8 @@ def test_new_batch_sizes_and_lengths_stop_compiling_after_the_second(name):
 
 @pytest.mark.parametrize("name", [case(name, is_quick=name == "llama") for name in small_models.CAUSAL])
 def test_generating_with_a_growing_cache_gives_eagers_tokens(name):
-    model, prompt = build(name, initializer_range=0.5).eval(), batch(name, length=3)["input_ids"]
-    mask = torch.tensor([[0, 1, 1], [1, 1, 1]])
+    model = build(name, initializer_range=0.5, tie_word_embeddings=False).eval()  # or it would repeat one token
+    prompt, mask = batch(name, length=3)["input_ids"], torch.tensor([[0, 1, 1], [1, 1, 1]])
     settings = dict(attention_mask=mask, do_sample=False, min_new_tokens=9, max_new_tokens=9)
     expected, before = model.generate(prompt, **settings), graphs()
     with topsc.backend("interpret"):
@@ -117,8 +119,18 @@ def test_generating_with_a_growing_cache_gives_eagers_tokens(name):
     assert 2 <= graphs() - before <= 5  # the prompt, the first step, later steps, and a sliding window as it fills
 
 
-@pytest.mark.parametrize("reentrant", [case(True, is_quick=False), case(False, is_quick=False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [True, False])
 def test_a_model_with_checkpointed_layers_has_eagers_gradients(reentrant):
     model = build("llama", use_cache=False).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_step(model, batch("llama", labels=True))
+
+
+@pytest.mark.slow
+def test_the_pretrained_example_says_what_eager_says(capsys):
+    pytest.importorskip("transformers")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "fuse_pretrained.py"))["main"](["--tokens", "8"])
+    eager, fused = (line.partition(": ")[2] for line in capsys.readouterr().out.splitlines()[:2])
+    assert fused == eager
+    assert "Paris" in fused
