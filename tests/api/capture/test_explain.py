@@ -52,6 +52,7 @@ def test_the_printed_report_is_a_tops_file(name):
     ],
 )
 def test_what_is_left_has_its_reason(name, op, reason):
+    torch._dynamo.reset()  # other tests compile these functions with other options
     assert any(call.op == op and reason in call.reason for call in explained((COVERED | MIXED)[name]).left)
 
 

@@ -209,7 +209,7 @@ def test_the_backend_is_found_by_name_with_no_import():
     code = """
 import torch
 x = torch.ones(4, requires_grad=True)
-print(torch.compile(lambda x: x.sin() * 2, backend="topsc", fullgraph=True)(x).grad_fn.name())
+print(type(torch.compile(lambda x: x.sin() * 2, backend="topsc", fullgraph=True)(x).grad_fn).__name__)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("sin_mul_")
 
