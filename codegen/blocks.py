@@ -22,6 +22,7 @@ PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unl
 SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, whether 16, 24, 32 or 48 fit at a time
 MOST_WARPS = 16
 LONG_BODY = 300  # operations for each element
+_KEPT = ("sigmoid", "tanh", "erf")  # too costly to work out again in a later stage
 _LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "tanh": 4, "erf": 4}
 
 
@@ -92,9 +93,11 @@ class Tiler:
         return held if (row <= limit and live <= 12 * limit) or (row <= 2 * limit and live <= 4 * limit) else None
 
     def _live(self, blocks: dict[Dim, int]) -> int:
-        """The registers that a tile's weights, operands and running totals take together."""
+        """The registers that a tile's weights, operands, costly values and running totals take together."""
         body = self.body
         tiles = [(body.spanned(read), read.ways) for read in body.reads]
+        slow = (value for value in body.scalars if isinstance(value, Apply) and value.op in _KEPT)
+        tiles += [(tuple(dim for dim in body.dims if value.vars.issuperset(dim.vars)), 1) for value in slow]
         for task in body.columns:
             tiles.append((tuple(dim for dim in body.dims if dim.outer or dim in task.terms[0][0]), 1))
         return sum(math.prod(blocks.get(dim, 1) for dim in dims) * ways for dims, ways in tiles)
@@ -163,9 +166,7 @@ class Tiler:
                 return self._stacked[1]
             if not self.along_lane and self.outer_lanes:
                 row = unit = min(self.target.row, row * LINE_BYTES // self.itemsize)
-            if unit == 2 * self.per_warp == row:
-                return 2  # four warps would take two rows, and each thread half a weight
-            if unit == self.per_warp < row and self.body.columns:
+            if unit == self.per_warp and self.body.columns:
                 return 2  # four warps would take four rows, and store their partial results in halves
             return min(MOST_WARPS, max(4, min(_power_of_two(row * 7 // 8), 2 * unit) // (2 * self.per_warp)))
         if self.reducing and self._has_long_loop:
@@ -184,31 +185,28 @@ class Tiler:
         else:
             room = self._tile_flat(tiling, least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
         columns = self.body.columns
-        if columns and not any(
-            d not in t.reduced for t in columns for loop in tiling.loops(t.terms[0][0]) for d in loop
-        ):
+        if columns and all(t.reduced.issuperset(loop) for t in columns for loop in tiling.loops(t.terms[0][0])):
             outer = [dim for dim in self.body.dims if dim.outer and dim not in tiling.covered]
             tiling.chunked = tuple(dim for dim in outer if all(dim in task.reduced for task in columns))
         rest = [dim for dim in self.body.dims if dim.outer and not dim.lane]
         tiling.blocks |= dict.fromkeys(rest, 1)
         if rest:
             tiling.blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
-        tiling.lean = self._live(tiling.blocks) > self._registers(warps) * 5 // 4
+        tiling.lean = self._live(tiling.blocks) > self._registers(warps) * 9 // 8
         if tiling.chunked or self.body.spread:
             parts = [self._parts(tiling, filling, bodies) for filling in self.group.fillings]
             tiling.parts = self.group.add(parts, Hole("parts"))
-        for dim, block in tiling.blocks.items():
-            extents = self._extents(dim)
-            if block == 1 and dim not in tiling.covered:
-                tiling.exact.add(dim)
-            elif dim in tiling.covered and (len(extents) == 1 or all(n.constant is not None for n in extents)):
-                tiling.exact |= {dim} if all(self.facts.equal(n, block) for n in extents) else set()
-            elif dim not in tiling.covered and len(extents) == 1:
-                steady = dim.lane and self._is_steady(dim)
-                tiling.exact |= (
-                    {dim} if extents[0] % block == 0 or (steady and self.facts.divides(block, extents[0])) else set()
-                )
+        tiling.exact = {dim for dim in tiling.blocks if self._needs_no_mask(tiling, dim)}
         return tiling
+
+    def _needs_no_mask(self, tiling: Tiling, dim: Dim) -> bool:
+        extents, block = self._extents(dim), tiling.blocks[dim]
+        if dim in tiling.covered:
+            askable = len(extents) == 1 or all(extent.constant is not None for extent in extents)
+            return askable and all(self.facts.equal(extent, block) for extent in extents)
+        if block == 1 or (len(extents) == 1 and extents[0] % block == 0):
+            return True
+        return dim.lane and self._is_steady(dim) and self.facts.divides(block, extents[0])
 
     def _set_lane(self, tiling: Tiling, dim: Dim, limit: int) -> int:
         """The longest block, up to `limit`, that leaves few lanes idle."""
@@ -249,16 +247,12 @@ class Tiler:
         tiling.covered |= set(held)
         row, unit = self._row(held), self._unit(held)
         most = max(self.target.row // row, 1 if self.along_lane else 32 // self.itemsize)
-        lanes = self._set_outer_lanes(
-            tiling,
-            min(_power_of_two(most + 1) // 2, max(least // unit, LINE_BYTES // self.itemsize // self.thinning**2, 1)),
-        )
+        line = max(1, LINE_BYTES // self.itemsize // self.thinning**2)
+        lanes = self._set_outer_lanes(tiling, min(_power_of_two(most + 1) // 2, max(least // unit, line)))
         unit = max(unit, self._set_sweeps(tiling, max(least // lanes, unit)) // 4)
         rows = max(1, least // (unit * lanes))
         if self._stacked:
             return self._stacked[0]
-        if rows == 4 and len(self.body.data) < len(self.body.reads) + len(self.body.writes) and row == unit:
-            return 8  # with four rows, the loads of weights would be both large and narrow
         return min(rows, _power_of_two(4 * least // (row * lanes) + 1) // 2)
 
     def _tile_looped(self, tiling: Tiling, room: int) -> int:
@@ -292,10 +286,7 @@ class Tiler:
             tiling.blocks[lanes[0]] = room
         elif lanes:
             keeps_lane = any(lanes[0] not in task.reduced for task in body.columns)
-            block = self._set_lane(tiling, lanes[0], max(1, room // 8) if keeps_lane else room)
-            if len(body.data) < len(body.reads) and room // 8 < block < room:
-                tiling.covered.clear()  # with two or four rows, the loads of weights would be both large and narrow
-                self._set_lane(tiling, lanes[0], max(1, room // 8))
+            self._set_lane(tiling, lanes[0], max(1, room // 8) if keeps_lane else room)
         taken = math.prod(tiling.blocks[dim] for dim in lanes)
         row_lanes = any(dim.lane for sweep in body.sweeps for dim in sweep)
         return room // (taken * self._set_sweeps(tiling, max(1, room // taken) if row_lanes or body.spread else 1))

@@ -1,4 +1,4 @@
-"""The workloads are right in the interpreter, and at full size their plans are at the floor, wide and free of spills."""
+"""The workloads are right in the interpreter, and at full size they are at the floor, wide and free of spills."""
 
 from functools import cache
 
