@@ -10,7 +10,8 @@ from topsc.codegen.forms import COLUMNS
 from topsc.codegen.indices import Place, Var
 from topsc.codegen.memory import Region
 from topsc.codegen.pieces import Cutter, Piece, Segment, major, volume
-from topsc.codegen.scalars import Load
+from topsc.codegen.scalars import Load, Scalar, ordered
+from topsc.codegen.staging import MOST_STEPS
 from topsc.codegen.target import Target
 from topsc.dsl.graph import Node
 from topsc.dsl.sizes import ONE, Size, minimum, total
@@ -48,6 +49,11 @@ class Program:
     outer: tuple[Var, ...]
     members: list[Member] = field(default_factory=list)
     spread: bool = False
+    scalars: set[Scalar] = field(default_factory=set)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.scalars) > 2 * MOST_STEPS
 
     def row(self, piece: Piece, segment: Segment) -> tuple[Var, ...]:
         return tuple(var for var in piece.axes + segment.axes if var not in self.outer)
@@ -139,6 +145,8 @@ class Fuser:
         for load in self._needs(piece, segment):
             region = self._region(load)
             if region.key not in self._residents or self._demand[region.key] > MOST_MEMBERS:
+                return None
+            if self._residents[region.key][0].is_full:
                 return None
             program, variables = self._residents[region.key]
             hosts.append(Host(program, dict(zip(region.vars, variables, strict=True))))
@@ -300,6 +308,7 @@ class Fuser:
             program.members.remove(twin)
             member = Member(replace(piece, segments=twin.piece.segments + piece.segments), member.partials)
         program.members.append(member)
+        program.scalars.update(ordered((segment.value for segment in piece.segments), program.scalars.__contains__))
         for segment in piece.segments:
             for region in self._shared(piece, segment):
                 known = self._readers.get(region.key)

@@ -17,6 +17,7 @@ from topsc.dsl.graph import (
 
 MOST_LOADS = 48  # for one element of a value
 MOST_MOVES = 40  # index maps stacked on one another
+MOST_STEPS = 500  # of arithmetic; Triton's compile time grows faster than a kernel's length
 MOST_FORKS = 12  # places at which stacked concats read one value
 FEW_PARTS = 4  # a concat of more is taken to be cut
 
@@ -31,6 +32,7 @@ def heavy_nodes(graph: Graph) -> set[Node]:
     routes: dict[Node, frozenset[int]] = {}
     moves: dict[Node, int] = {}
     forks: dict[Node, int] = {}
+    steps: dict[Node, frozenset[Node]] = {}
     names: dict[tuple[Node, int], int] = {}
 
     def through(node: Node, inner: frozenset[int]) -> frozenset[int]:
@@ -48,11 +50,13 @@ def heavy_nodes(graph: Graph) -> set[Node]:
             moves[node] += MOST_MOVES // 8
         forking = isinstance(node, Concat) and len(mine) < sum(len(routes[operand]) for operand in operands)
         forks[node] = (sum if forking else max)([1] * (not forking) + [forks[operand] for operand in operands])
+        steps[node] = frozenset([node] * isinstance(node, Map)).union(*(steps[operand] for operand in operands))
         over = len(mine) > MOST_LOADS or moves[node] > MOST_MOVES or forks[node] > MOST_FORKS
+        over |= len(steps[node]) > MOST_STEPS
         if over and not isinstance(node, Input | Reduce | Scatter):
             heavy.add(node)
         if isinstance(node, Input | Reduce | Scatter) or node in heavy:
-            routes[node], moves[node], forks[node] = through(node, frozenset([-1])), 0, 1
+            routes[node], moves[node], forks[node], steps[node] = through(node, frozenset([-1])), 0, 1, frozenset()
         else:
             routes[node] = mine if isinstance(node, Map) else through(node, mine)
     return heavy

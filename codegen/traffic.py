@@ -97,7 +97,7 @@ class _Counter:
         if (room := math.prod(extents[axis] for axis in axes)) > 8 * len(points):
             return np.unique(points)
         seen = np.zeros(room, bool)  # much faster than sorting
-        seen[points] = True
+        seen[points[(points >= 0) & (points < room)]] = True  # others belong to an access that is never made
         return np.flatnonzero(seen)
 
     def _holds(self, op: str, index: Any, bound: int) -> Any:

@@ -6,7 +6,7 @@ import keyword
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from topsc.dsl.algebra import unused_name
@@ -31,16 +31,16 @@ class Listing:
     numbers: dict[str, str]
 
 
-def to_tops(graph: Graph) -> str:
-    """Text that loads again as an op with the same values."""
-    return listing(graph).text
+def to_tops(graph: Graph, defaults: Mapping[str, float] | None = None) -> str:
+    """Text that loads again as an op with the same values. `defaults` has those of `int` and `float` parameters."""
+    return listing(graph, defaults).text
 
 
-def listing(graph: Graph) -> Listing:
+def listing(graph: Graph, defaults: Mapping[str, float] | None = None) -> Listing:
     # A name hides the builtin that is spelled alike, so a first draft finds the builtins that the text calls.
     draft = _Printer(graph, set())
     draft.body()
-    return _Printer(graph, draft.phrases.builtins).listing()
+    return _Printer(graph, draft.phrases.builtins).listing(defaults or {})
 
 
 def _identifier(text: str) -> str:
@@ -61,14 +61,16 @@ class _Printer:
     def fresh(self, name: str) -> str:
         return unused_name(_identifier(name), self.taken)
 
-    def listing(self) -> Listing:
+    def listing(self, defaults: Mapping[str, float]) -> Listing:
         inputs = self.graph.inputs
         parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numerals.declared(x.shape)}" for x in inputs]
         body = self.body()
         solved = _solved([extent for node in inputs for extent in node.shape])
         ints = {name: symbol for symbol, name in self.numerals.symbols.items() if symbol not in solved}
         floats = {name: symbol for symbol, name in self.numerals.floats.items()}
-        parameters += [f"{name}: int" for name in ints] + [f"{name}: float" for name in floats]
+        for name, symbol in (ints | floats).items():
+            default = f" = {defaults[symbol]}" if symbol in defaults else ""
+            parameters.append(f"{name}: {'int' if name in ints else 'float'}{default}")
         head = f"op {self.name}({', '.join(parameters)}) {{"
         if len(head) > _WIDTH:
             head = f"op {self.name}(\n    " + ",\n    ".join(parameters) + "\n) {"

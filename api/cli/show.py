@@ -65,7 +65,8 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
         if not graph.outputs:
             print(f"{example.spec.name} has no gradient: no float result depends on a float input", file=sys.stderr)
             return []
-    return [f"# {title}, for calls with these ranks and dtypes.\n{to_tops(graph)}"]
+    defaults = {each.name: each.default for each in example.spec.parameters if type(each.default) in (int, float)}
+    return [f"# {title}, for calls with these ranks and dtypes.\n{to_tops(graph, defaults)}"]
 
 
 def _kernels(example: calls.Example, options: argparse.Namespace) -> list[str]:

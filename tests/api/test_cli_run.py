@@ -102,6 +102,11 @@ def test_graph_and_backward_load_again_in_the_users_names():
     torch.testing.assert_close(loads(backward).swiglu_backward(x, seed), torch.autograd.grad(want, x, seed)[0])
 
 
+def test_the_graph_keeps_a_default():
+    text = topsc("show", "-", "f", "--stage", "graph", stdin="op f(x: [N], by: float = 0.25) { return x + by }").out
+    assert loads(text).f(torch.ones(2)).tolist() == [1.25, 1.25]
+
+
 def test_triton_is_python_with_the_kernels_of_the_passes_asked_for():
     compile(show("swiglu"), "kernels.py", "exec")
     assert re.findall(r"^def (\w+)", show("swiglu"), re.M) == ["swiglu", "swiglu_backward"]

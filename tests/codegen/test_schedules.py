@@ -117,6 +117,18 @@ def test_with_no_budget_for_cuts_a_select_guards_its_loads():
     assert "tl.where" in report.forward[0].source
 
 
+def test_a_long_chain_is_cut_into_launches_of_bounded_length():
+    def reference(x, w):
+        for _ in range(150):
+            x = (x * w).tanh() + x * 0.5
+        return x
+
+    body = "(x: [N, D], w: [D]) {" + "x = tanh(x * w) + x * 0.5;" * 150 + "return x }"
+    report = hold(body, reference, rand(2, 3), rand(3))
+    assert len(report.backward) > 2
+    assert max(launch.source.count("\n") for launch in report.backward) < 2000
+
+
 def test_shifted_reads_share_their_running_totals():
     body = "(x: [S, D], w: [3, D]) { p = pad(x, 2, 0, axis=0); return silu(p[:S] * w[0] + p[1:-1] * w[1] + x * w[2]) }"
 

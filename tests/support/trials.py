@@ -114,7 +114,7 @@ def trial(random, compile_share=0.0, log=print):
         for sizes in fitting[:3]:
             log(sizes)
             tensors = compare(program, op, sizes, dtype, random)
-        if fitting:
+        if fitting and all(sizes.values()):  # a printed op solves its sizes, which an empty axis does not allow
             check_printing(program, op, tensors, sizes)
         if compiles and fitting:
             report = op.inspect(**tensors, **sizes)

@@ -63,6 +63,15 @@ def test_the_variance_of_a_constant_is_taken_inside_its_loop():
     hold(body, lambda x: x[:, 0] + 0, rand(100, 2), row=4, tile=16, processors=1)
 
 
+def test_a_part_that_no_lane_selects_counts_no_bytes():
+    body = "(a: [M, 8], b: [M, K]) { return pad(log_softmax(concat([b, a, a, b, a], axis=1))[:, :-1], 1, 0, axis=1) }"
+
+    def reference(a, b):
+        return F.pad(torch.cat([b, a, a, b, a], 1).log_softmax(1)[:, :-1], (1, 0))
+
+    hold(body, reference, rand(4, 8), rand(4, 3), tile=16, row=2, processors=40, branches=1)
+
+
 def test_an_empty_tensor_counts_no_bytes_under_a_select():
     body = "(a: [N, K], b: [N, 2*K]) { c = concat([a, b], axis=1); return c + c }"
     hold(body, lambda a, b: 2 * torch.cat([a, b], 1), rand(2, 0), rand(2, 0), pieces=0)
