@@ -135,6 +135,8 @@ def in_graph_warmup(device: torch.device) -> bool:
     try:
         manager = trees and trees.get_manager(device.index, create_if_none_exists=False)
         return bool(manager and manager.in_warmup)
+    except AssertionError:  # torch 2.11 has no managers for a thread but the one that imported them, and autograd's
+        return False
     except (AttributeError, TypeError):
         return True
 
@@ -199,6 +201,18 @@ def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
         return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     except AttributeError:
         return None
+
+
+@contextlib.contextmanager
+def loading_once() -> Iterator[None]:
+    """For a driver that loads no module. Triton would take each `kernel[grid](...)` for the first, and load again."""
+    kind = triton.compiler.CompiledKernel
+    load = kind._init_handles
+    kind._init_handles = lambda kernel: load(kernel) if kernel.function is None else None
+    try:
+        yield
+    finally:
+        kind._init_handles = load
 
 
 # Triton's compiler.

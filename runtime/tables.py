@@ -13,7 +13,8 @@ _RESERVE_BYTES = 1 << 20
 _RECENT = 8  # a training loop's allocator cycles through a few sets of addresses
 
 _lock = threading.Lock()
-_reserve: list[Tensor] = []
+_reserves: dict[str, Tensor] = {}
+"""By the type of device: what is set aside for the CPU is not pinned, so a capture would refuse to copy from it."""
 _captured: dict[int, Tensor] = {}
 """A CUDA graph replays with the addresses that it saw, and does not say when it is dropped, so these stay for good."""
 
@@ -43,8 +44,8 @@ class Table:
             _captured[id(table)] = table
         elif table is None:
             with _lock:
-                if not _reserve:
-                    _reserve.append(pinned(_RESERVE_BYTES, self.device))
+                if self.device.type not in _reserves:
+                    _reserves[self.device.type] = pinned(_RESERVE_BYTES, self.device)
             # PyTorch does not reuse pinned memory until the copy from it is done, nor the table before its stream is.
             table = self._upload(entries, pinned(len(entries) * self.dtype.itemsize, self.device))
             if not private.in_graph_warmup(self.device):
@@ -61,8 +62,9 @@ def _staging_for_capture(nbytes: int, device: torch.device) -> Tensor:
     """Pinning memory can break a capture, so it comes from a reserve that an earlier call has set aside."""
     taken = -(-nbytes // 16) * 16
     with _lock:
-        if _reserve and len(_reserve[0]) >= taken:
-            staging, _reserve[0] = _reserve[0][:nbytes], _reserve[0][taken:]
+        reserve = _reserves.get(device.type)
+        if reserve is not None and len(reserve) >= taken:
+            staging, _reserves[device.type] = reserve[:nbytes], reserve[taken:]
         else:
             staging = pinned(nbytes, device)
     _captured[id(staging)] = staging

@@ -23,7 +23,7 @@ _ROUND_SECONDS = 0.001
 
 
 class _IdleDriver:
-    """Kernels are really compiled, and nothing is loaded or run."""
+    """Kernels are really compiled, and nothing is run. It gives no module, which a real driver might later unload."""
 
     utils = SimpleNamespace(
         load_binary=lambda *_: (None, 1, 32, 0, 1024),
@@ -49,7 +49,7 @@ def _idle() -> Iterator[None]:
     previous = private.active_driver()
     private.drivers.set_active(_IdleDriver())
     try:
-        with backend("triton"):
+        with backend("triton"), private.loading_once():
             yield
     finally:
         private.drivers.set_active(previous)

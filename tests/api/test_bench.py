@@ -158,6 +158,16 @@ def test_the_wrappers_allocate_the_results_and_launch_once(name, training, monke
             assert len(launched) == count
 
 
+def test_a_warm_call_of_the_wrapper_is_not_charged_for_loading_its_kernel(monkeypatch):
+    made = workloads.workload("add_rms_norm", CASES["add_rms_norm"].small)
+    given = made.arguments("cpu")
+    with host._idle():
+        wrapper = wrappers.hand_written(made.op, given, "sm_90", bare=False)
+        wrapper(*given)
+        monkeypatch.setattr(host._IdleDriver.utils, "load_binary", lambda *_: pytest.fail("it was loaded again"))
+        wrapper(*given)
+
+
 # On a GPU.
 
 

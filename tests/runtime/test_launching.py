@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -202,6 +203,25 @@ def test_a_captured_graph_keeps_its_tables_and_pins_no_memory(driver, uploads, m
     del run
     gc.collect()
     assert [table() is not None for _, table in uploads] == [False, True, False, False]  # a replay fills its own
+
+
+def test_a_capture_on_a_gpu_copies_from_memory_that_was_pinned_for_a_gpu(monkeypatch):
+    made, copied = {}, []
+    monkeypatch.setattr(tables, "_reserves", {})
+    monkeypatch.setattr(tables, "pinned", lambda count, device: made.setdefault(device.type, torch.empty(count).byte()))
+    monkeypatch.setattr(tables.Table, "_upload", lambda self, entries, staging: copied.append(staging))
+    for kind, capturing in (("cpu", False), ("cuda", False), ("cuda", True)):
+        monkeypatch.setattr(tables, "is_capturing", lambda device, capturing=capturing: capturing)
+        tables.Table(torch.int64, torch.device(kind, 0)).holding((1, 2), None)
+    assert copied[-1].data_ptr() == made["cuda"].data_ptr()
+
+
+def test_a_table_is_sent_from_a_thread_that_inductors_graphs_do_not_know():
+    from torch._inductor import cudagraph_trees  # noqa: F401 (importing it sets up this thread alone)
+
+    run, a = ready(totals(2), "interpret", 8), torch.ones(8)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(run, [a, a], []).result()[0].tolist() == [1, 2]
 
 
 def test_no_table_outlives_a_call_that_inductor_warms_up_in_its_graphs_pool(driver, uploads, monkeypatch):
