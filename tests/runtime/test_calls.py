@@ -267,3 +267,14 @@ def test_the_suites_gpu_option_launches_compiled_kernels_on_copies(interpreted, 
         op(x.detach(), out=out[:, 4:])
     assert_close(out, torch.nn.functional.pad(4 * x, (4, 0)))
     assert len(driver.launches) == 3 and x.data_ptr() not in driver.launches[0].arguments
+
+
+@pytest.mark.interpreter
+def test_the_suites_gpu_option_keeps_an_index_out_of_range_from_the_gpu(interpreted, monkeypatch):
+    op = fresh("op f(x: [N], i: i64[M]) { return take(x, i) }")
+    mirror_interpreted_launches(monkeypatch, torch.device("cpu"))
+    with stand_in() as driver:
+        assert op(torch.arange(3.0), torch.tensor([2])).item() == 2
+        with pytest.raises(IndexError):
+            op(torch.arange(3.0), torch.tensor([3]))
+    assert len(driver.launches) == 1

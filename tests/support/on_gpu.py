@@ -19,8 +19,13 @@ class Mirrored(Ready):
         super().__init__(plan, job.values, job.device)
         self.inputs = len(plan.inputs)
         self.remote = Launched(plan, job.values, device, machine, job.floats)
+        self.rehearsal = None
+        if any(launch.checks_indices for launch in plan.launches):
+            self.rehearsal = Launched(plan, job.values, job.device, machines.interpreter, job.floats)
 
     def __call__(self, tensors, floats):
+        if self.rehearsal:  # after a failed device assertion, every later test of the process would fail too
+            self.rehearsal(tensors, floats)
         storages = {}
 
         def mirror(tensor):
