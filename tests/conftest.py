@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes long or downloads a model, and runs only with --slow")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
-    config.addinivalue_line("markers", "interpreter: looks into the interpreter, so --gpu leaves it there")
+    config.addinivalue_line("markers", "interpreter: tampers with the interpreter, so --gpu leaves it there")
     if config.getoption("--gpu") and not _has_gpu():
         raise pytest.UsageError("--gpu needs a GPU, and PyTorch sees none")
 

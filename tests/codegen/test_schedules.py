@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from einops import rearrange
 from holding import hold, rand
 
-pytestmark = pytest.mark.interpreter
 LAYER_NORM = "(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }"
 
 

@@ -48,7 +48,6 @@ def test_results_and_gradients_match_float64(name, dtype, tolerance, interpreted
 
 
 @each_workload
-@pytest.mark.interpreter
 def test_inspect_counts_what_is_touched_and_large_tensors_are_loaded_once(name):
     case = CASES[name]
     arguments = case.arguments(case.small, torch.float32)

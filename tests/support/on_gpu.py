@@ -1,4 +1,8 @@
-"""Behind `pytest --gpu`: what a test would interpret on CPU tensors is compiled and launched on copies on the GPU."""
+"""Behind `pytest --gpu`: what a test interprets is also launched on copies on the GPU, and those results count.
+
+The interpreter goes first. It serves the tests that watch its accesses, and it raises for an index out of range, where
+a device assertion would fail every later test of the process.
+"""
 
 from dataclasses import replace
 
@@ -7,6 +11,10 @@ import torch
 from topsc.runtime import machines
 from topsc.runtime.programs import Job
 from topsc.runtime.ready import Launched, Ready
+
+
+class Unwatched(Launched):
+    __call__ = Launched.__call__  # `watching` patches the base class
 
 
 class Mirrored(Ready):
@@ -18,14 +26,10 @@ class Mirrored(Ready):
         plan = job.program.plan(job.values, target)
         super().__init__(plan, job.values, job.device)
         self.inputs = len(plan.inputs)
-        self.remote = Launched(plan, job.values, device, machine, job.floats)
-        self.rehearsal = None
-        if any(launch.checks_indices for launch in plan.launches):
-            self.rehearsal = Launched(plan, job.values, job.device, machines.interpreter, job.floats)
+        self.local = Launched(plan, job.values, job.device, machines.interpreter, job.floats)
+        self.remote = Unwatched(plan, job.values, device, machine, job.floats)
 
     def __call__(self, tensors, floats):
-        if self.rehearsal:  # after a failed device assertion, every later test of the process would fail too
-            self.rehearsal(tensors, floats)
         storages = {}
 
         def mirror(tensor):
@@ -37,7 +41,9 @@ class Mirrored(Ready):
 
         buffers = self.allocate(tensors)
         with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-            results = self.remote([None if tensor is None else mirror(tensor) for tensor in tensors], floats)
+            copies = [None if tensor is None else mirror(tensor) for tensor in tensors]
+            self.local(tensors, floats)
+            results = self.remote(copies, floats)
             for slot, result in zip(self.results, results, strict=True):
                 if self.inputs <= slot < len(buffers):
                     _bytes(buffers[slot]).copy_(_bytes(result))

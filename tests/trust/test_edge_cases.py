@@ -54,7 +54,6 @@ def test_a_cut_and_a_join_on_different_axes_do_not_cancel():
     assert_both_passes(got, torch.cat(x.chunk(2, 1)), x)
 
 
-@pytest.mark.interpreter
 def test_unused_parts_give_zeros_that_are_not_read_from_anywhere():
     x, cotangent = leaf(4, 9), torch.randn(4, 3)
     middle = op("x: [B, 3*H]", "return split(x, parts=3, axis=1)")(x)[1]

@@ -5,8 +5,6 @@ import torch
 import torch.nn.functional as F
 from holding import hold, rand
 
-pytestmark = pytest.mark.interpreter
-
 
 def test_a_load_that_is_the_same_along_its_guard_is_broadcast_once():
     body = "(a: [N, A], b: [N, B]) { return concat([a, b], axis=1)[:, 2:] }"

@@ -5,12 +5,10 @@
 
 import random
 
-import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from trials import trial
 
-pytestmark = pytest.mark.interpreter
 BATCH = 10
 
 
