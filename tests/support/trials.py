@@ -48,7 +48,7 @@ def arguments(program, sizes, dtype, random):
     return tensors
 
 
-def compare(program, op, sizes, dtype, random):
+def compare(program, op, sizes, dtype, random, counts):
     tensors = arguments(program, sizes, dtype, random)
     exact = {
         n: t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
@@ -60,7 +60,7 @@ def compare(program, op, sizes, dtype, random):
     got = list(got) if isinstance(got, tuple) else [got]
     for value, mine, theirs in zip(program.results, got, want, strict=True):
         assert torch.equal(mine, theirs.to(dtype)) if value.exact else assert_near(mine, theirs, dtype) is None
-    if not any(value.bound for value in program.inputs):  # what a take reads depends on its indices
+    if counts and not any(value.bound for value in program.inputs):  # what a take reads depends on its indices
         planned = [launch.bytes_read + launch.bytes_written for launch in op.inspect(**tensors, **sizes).forward]
         assert seen.launches == planned, f"touched {seen.launches} bytes, but inspect says {planned}"
     used = [at for at, result in enumerate(want) if result.requires_grad and (not at or random.random() < 0.7)]
@@ -113,7 +113,8 @@ def trial(random, compile_share=0.0, log=print):
         fitting = [sizes for sizes in candidates if program.fits(sizes, 1500 if limits else 6000)]
         for sizes in fitting[:3]:
             log(sizes)
-            tensors = compare(program, op, sizes, dtype, random)
+            # `inspect` never reports a general plan, which does not know that a loop is empty.
+            tensors = compare(program, op, sizes, dtype, random, counts=not general or all(sizes.values()))
         if fitting and all(sizes.values()):  # a printed op solves its sizes, which an empty axis does not allow
             check_printing(program, op, tensors, sizes)
         if compiles and fitting:
