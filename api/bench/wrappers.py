@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition  # type: ignore[import-untyped]
 
 from topsc.bench.workload import Function, bound, defined, header, input_expressions, inspected, tensors
@@ -105,7 +106,7 @@ def _empty_kernel(launch: Launch) -> Any:
     """It has the launch's signature, which is all that the host's time depends on, and compiles at once."""
     names = [f"a{i}" + ": tl.constexpr" * isinstance(each, Constexpr) for i, each in enumerate(launch.parameters)]
     source = f"import triton\nimport triton.language as tl\n\n@triton.jit\ndef empty({', '.join(names)}):\n    pass\n"
-    return function_of(Kernel("empty", source, (), ()))
+    return triton.jit(function_of(Kernel("empty", source, (), ())).fn)  # a new one, bound to no earlier driver
 
 
 def compiled(reference: Function) -> Function:

@@ -82,6 +82,13 @@ def widened(value):
     return value.float() if torch.is_tensor(value) and value.is_floating_point() and value.itemsize < 4 else value
 
 
+def saturated(value, dtype, backend):
+    """Kernels saturate at f8e4m3's largest value, as PyTorch 2.13 does. PyTorch 2.11 gives NaN there."""
+    if dtype is not torch.float8_e4m3fn or backend == "torch":
+        return value
+    return (value if value.dtype is torch.float64 else value.float()).clamp(-448, 448)
+
+
 def wrong(got, expected, arguments, ulps):
     """Where two tensors differ by more than some roundings of `got`'s dtype, as a line of text."""
     if got.is_floating_point():
@@ -118,7 +125,7 @@ def test_each_op_gives_what_pytorch_gives(name, each_backend):
             assert got.dtype == eval(text, IN_PYTORCH | arguments).dtype, text
         # A power's error grows with the logarithm of its size.
         ulps = math.log(torch.finfo(expected.dtype).max) if "**" in text and expected.is_floating_point() else 4
-        if fault := wrong(got, expected, [scope["a"], scope["b"]], ulps):
+        if fault := wrong(got, saturated(expected, got.dtype, each_backend), [scope["a"], scope["b"]], ulps):
             faults[text] = fault
     assert not faults, "\n".join(f"{text} at {fault}" for text, fault in faults.items())
 
@@ -153,7 +160,7 @@ def test_each_conversion_rounds_as_pytorch_does(name, each_backend):
         defined = torch.ones(len(a), dtype=torch.bool)
         if a.is_floating_point() and dtype in INTEGERS.values():  # C leaves the others undefined
             defined = a.double().abs() < (2**63 if dtype is torch.int64 else 2**31)
-        expected = widened(a.to(dtype))[defined]
+        expected = widened(saturated(a, dtype, each_backend).to(dtype))[defined]
         if fault := wrong(widened(got)[defined], expected, [widened(a)[defined]], ulps=0):
             faults[dtype] = fault
     assert not faults, "\n".join(f"{dtype} at {fault}" for dtype, fault in faults.items())

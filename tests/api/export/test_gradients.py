@@ -54,7 +54,8 @@ def test_an_unused_result_with_an_infinite_derivative_adds_no_nan(kernels):
 @exported("op scale(x: [N, D], w: [D]) { return x * w }", "N=4", "D=16", "--no-grad", "w")
 def test_no_grad_saves_the_work_for_a_constant_and_still_serves_a_call_that_wants_its_gradient(kernels):
     x, w = leaf(4, 16), torch.randn(16)
-    assert [tensor.shape for tensor in kernels.scale(x, w).grad_fn.saved_tensors] == [w.shape]
+    result = kernels.scale(x, w)
+    assert [tensor.shape for tensor in result.grad_fn.saved_tensors] == [w.shape]
     agree(kernels.scale, torch.mul, x, w)
     assert set(kernels.launched) == {"scale_forward", "scale_backward"}
     agree(kernels.scale, torch.mul, x, w.requires_grad_())
