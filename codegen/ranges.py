@@ -154,7 +154,9 @@ class Ranges:
                 return high + quotient, remainder * step + coarse[1]
         alone = step == 1 and len(low.terms) == 1 and start == 0
         if self.demanding and alone and isinstance(term, Var) and self.quotient(term.extent, by) is not None:
-            raise Factor(term, by)
+            # Two sizes that merely happen to be equal would factor each other for ever.
+            if term.extent.divided(by) is not None or not self.facts.at_most(term.extent, by):
+                raise Factor(term, by)
         if self.facts.at_most(end, by):
             return high, low
         return high + index_of(Div(low, by)), index_of(Mod(low, by))

@@ -70,6 +70,18 @@ def test_a_part_that_no_lane_selects_counts_no_bytes():
     hold(body, reference, rand(4, 8), rand(4, 3), tile=16, row=2, processors=40, branches=1)
 
 
+def test_sizes_that_happen_to_be_equal_do_not_factor_each_other_for_ever():
+    body = """(x: [M + N, 1 + N], i: i64[N]) {
+        rows = tile(take(reshape(x, [1 + N, M + N]), i), 3, axis=1)
+        return roll(sin(flip(reshape(rows, [-1]), 0)), -2, axis=0)
+    }"""
+
+    def reference(x, i):
+        return x[i].repeat(1, 3).flatten().flip(0).sin().roll(-2)
+
+    hold(body, reference, rand(5, 5), torch.tensor([0, 4, 4, 2]), tile=16, row=8, processors=3)
+
+
 def test_an_empty_tensor_counts_no_bytes_under_a_select():
     body = "(a: [N, K], b: [N, 2*K]) { c = concat([a, b], axis=1); return c + c }"
     hold(body, lambda a, b: 2 * torch.cat([a, b], 1), rand(2, 0), rand(2, 0), pieces=0)
