@@ -155,7 +155,8 @@ class Ranges:
         alone = step == 1 and len(low.terms) == 1 and start == 0
         if self.demanding and alone and isinstance(term, Var) and self.quotient(term.extent, by) is not None:
             # Two sizes that merely happen to be equal would factor each other for ever.
-            if term.extent.divided(by) is not None or not self.facts.at_most(term.extent, by):
+            by_chance = term.extent.divided(by) is None and self.facts.at_most(term.extent, by)
+            if not by_chance:
                 raise Factor(term, by)
         if self.facts.at_most(end, by):
             return high, low
