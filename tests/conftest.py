@@ -1,5 +1,7 @@
 """What all tests share: a cache folder of their own, the backends as fixtures, and the options that widen a run."""
 
+import functools
+import gc
 import os
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="launch on the GPU the kernels that tests would interpret")
+    parser.addoption("--compiled", action="store_true", help="run as PTX on the CPU the kernels that tests interpret")
     parser.addoption("--slow", action="store_true", help="also run the tests that take long or download a model")
     parser.addoption("--programs", type=int, default=100, help="how many seeded random programs to run")
 
@@ -15,7 +18,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes long or downloads a model, and runs only with --slow")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
-    config.addinivalue_line("markers", "interpreter: tampers with the interpreter, so --gpu leaves it there")
+    config.addinivalue_line("markers", "interpreter: tampers with the interpreter, so its kernels stay there")
+    config.addinivalue_line("markers", "executor: runs PTX on the CPU, and is skipped without a C++ compiler")
+    if config.getoption("--gpu") and config.getoption("--compiled"):
+        raise pytest.UsageError("--gpu and --compiled name two places for the same kernels: give one")
     if config.getoption("--gpu") and not _has_gpu():
         raise pytest.UsageError("--gpu needs a GPU, and PyTorch sees none")
 
@@ -26,9 +32,30 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the executor looks for tensors among the objects that are not frozen, at each launch
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("executor") or item.config.getoption("--compiled"):
+        _need_executor()
+
+
+def _need_executor():
+    import executor
+
+    if reason := executor.missing():
+        pytest.skip(reason)
+
+
+@functools.cache
+def _executor():
+    """One for the process, since an op keeps what it has made ready for a driver."""
+    import executor
+
+    return executor.Driver()
 
 
 def _has_gpu():
@@ -49,12 +76,14 @@ def _own_environment(tmp_path_factory):
 def _seeded_and_placed(request):
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(0)
+    on_gpu, on_executor = request.config.getoption("--gpu"), request.config.getoption("--compiled")
     with pytest.MonkeyPatch.context() as patch:
-        if request.config.getoption("--gpu") and not request.node.get_closest_marker("interpreter"):
+        if (on_gpu or on_executor) and not request.node.get_closest_marker("interpreter"):
             import torch
-            from on_gpu import mirror_interpreted_launches
+            from on_gpu import mirror_interpreted_launches, real_driver
 
-            mirror_interpreted_launches(patch, torch.device("cuda", torch.cuda.current_device()))
+            device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+            mirror_interpreted_launches(patch, device, real_driver if on_gpu else _executor().active)
         yield
 
 
@@ -65,6 +94,22 @@ def interpreted():
 
     with topsc.backend("interpret"):
         yield
+
+
+@pytest.fixture
+def compiled(request):
+    """Runs the test's ops as compiled kernels: on the executor, or with --gpu on the GPU."""
+    import topsc
+
+    if request.config.getoption("--gpu"):
+        with topsc.backend("interpret"):  # which is mirrored
+            yield
+        return
+    _need_executor()
+    with _executor().active() as active, topsc.backend("triton"):
+        active.launches.clear()
+        yield
+        assert active.launches
 
 
 @pytest.fixture(params=["torch", "interpret"])

@@ -1,4 +1,4 @@
-"""The workloads are right in the interpreter, and at full size they are at the floor, wide and free of spills."""
+"""The workloads are right, interpreted and compiled. At full size they are at the floor, wide and free of spills."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ import topsc
 from topsc.reports.widths import accesses
 
 each_workload = pytest.mark.parametrize("name", CASES)
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
 
 def moved(launches):
@@ -33,18 +34,29 @@ def differentiate(results, arguments, seeds):
     return torch.autograd.grad(results, [t for t in tensors(arguments) if t.requires_grad], seeds)
 
 
-@each_workload
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-def test_results_and_gradients_match_float64(name, dtype, tolerance, interpreted):
+def assert_matches_float64(name, sizes, dtype):
     case = CASES[name]
-    exact, arguments = case.arguments(case.small, torch.float64), case.arguments(case.small, dtype)
+    exact, arguments = case.arguments(sizes, torch.float64), case.arguments(sizes, dtype)
     want, got = tensors(case.reference(**exact)), tensors(op_of(name)(**arguments))
     seeds = [torch.randn(t.shape).to(dtype) for t in want]
     want += differentiate(want, exact, [seed.double() for seed in seeds])
     got += differentiate(got, arguments, seeds)
     for mine, theirs in zip(got, want, strict=True):
         assert (mine.shape, mine.dtype) == (theirs.shape, dtype)
-        assert (mine.double() - theirs).norm() <= tolerance * theirs.norm()
+        assert (mine.double() - theirs).norm() <= TOLERANCE[dtype] * theirs.norm()
+        assert (mine.double() - theirs).abs().max() <= TOLERANCE[dtype] * theirs.abs().max()
+
+
+@each_workload
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_results_and_gradients_match_float64(name, dtype, interpreted):
+    assert_matches_float64(name, CASES[name].small, dtype)
+
+
+@each_workload
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
+def test_compiled_kernels_match_float64_at_sizes_that_vectorise(name, dtype, compiled):
+    assert_matches_float64(name, CASES[name].medium, dtype)
 
 
 @each_workload

@@ -1,12 +1,15 @@
-"""Behind `pytest --gpu`: what a test interprets is also launched on copies on the GPU, and those results count.
+"""Behind `--gpu` and `--compiled`: what a test interprets is also compiled and launched, and those results count.
 
 The interpreter goes first. It serves the tests that watch its accesses, and it raises for an index out of range, where
 a device assertion would fail every later test of the process.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import torch
+import triton
 
 from topsc.runtime import machines
 from topsc.runtime.programs import Job
@@ -18,16 +21,20 @@ class Unwatched(Launched):
 
 
 class Mirrored(Ready):
-    """Whole storages are copied, so strides, offsets, alignment and overlap are those of the CPU tensors."""
+    """Whole storages are copied, so strides, offsets, alignment and overlap are those of the CPU tensors.
 
-    def __init__(self, job, device):
-        machine = machines.machine_for("triton", device)
-        target = replace(machines.interpreter.target, warp_size=machine.target.warp_size)
-        plan = job.program.plan(job.values, target)
+    `driving` makes the device's driver the active one. It is so only meanwhile, since some tests bring their own.
+    """
+
+    def __init__(self, job, device, driving):
+        with driving():
+            machine = machines.machine_for("triton", device)
+            target = replace(machines.interpreter.target, warp_size=machine.target.warp_size)
+            plan = job.program.plan(job.values, target)
+            self.remote = Unwatched(plan, job.values, device, machine, job.floats)
         super().__init__(plan, job.values, job.device)
-        self.inputs = len(plan.inputs)
+        self.inputs, self.driving = len(plan.inputs), driving
         self.local = Launched(plan, job.values, job.device, machines.interpreter, job.floats)
-        self.remote = Unwatched(plan, job.values, device, machine, job.floats)
 
     def __call__(self, tensors, floats):
         storages = {}
@@ -43,7 +50,8 @@ class Mirrored(Ready):
         with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
             copies = [None if tensor is None else mirror(tensor) for tensor in tensors]
             self.local(tensors, floats)
-            results = self.remote(copies, floats)
+            with self.driving():
+                results = self.remote(copies, floats)
             for slot, result in zip(self.results, results, strict=True):
                 if self.inputs <= slot < len(buffers):
                     _bytes(buffers[slot]).copy_(_bytes(result))
@@ -54,10 +62,16 @@ def _bytes(tensor):
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def mirror_interpreted_launches(monkeypatch, device):
+def real_driver():
+    drivers = triton.runtime.driver
+    return mock.patch.object(drivers, "_active", drivers.default)
+
+
+def mirror_interpreted_launches(monkeypatch, device, driving=nullcontext):
     ready = Job.ready
 
     def on_gpu(job):
-        return Mirrored(job, device) if job.backend == "interpret" and job.device.type == "cpu" else ready(job)
+        is_interpreted = job.backend == "interpret" and job.device.type == "cpu"
+        return Mirrored(job, device, driving) if is_interpreted else ready(job)
 
     monkeypatch.setattr(Job, "ready", on_gpu)
