@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,14 +16,22 @@ from topsc.codegen.target import TARGETS, Target
 from topsc.dsl.graph import Graph
 from topsc.dsl.sizes import Values
 from topsc.dsl.spec import Spec
-from topsc.runtime import binaries
 from topsc.runtime.derivatives import differentiate
-from topsc.runtime.kernels import Kernel
+from topsc.runtime.installed import require_triton
+from topsc.runtime.kernels import Kernel, chip_named
 from topsc.runtime.operators import Bound
 from topsc.runtime.programs import Job, Tensors
 from topsc.runtime.ready import Ready
 
 _META = torch.device("meta")
+
+
+def _binaries() -> ModuleType:
+    """Sources and counts are known without Triton, so only a question about a binary asks for it."""
+    require_triton("compiling a kernel")
+    from topsc.runtime import binaries
+
+    return binaries
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +80,7 @@ class Launch:
     @cached_property
     def sass(self) -> str:
         """The machine code: SASS for an NVIDIA chip, GCN assembly for an AMD one."""
-        return binaries.machine_code(self._binary)
+        return _binaries().machine_code(self._binary)
 
     @property
     def registers(self) -> int:
@@ -88,11 +97,11 @@ class Launch:
 
     @cached_property
     def _binary(self) -> Any:
-        return binaries.ahead_of_time(Kernel.of(self.plan), self.arch)
+        return _binaries().ahead_of_time(Kernel.of(self.plan), self.arch)
 
     @cached_property
-    def _resources(self) -> binaries.Resources:
-        return binaries.resources(self._binary)
+    def _resources(self) -> Any:
+        return _binaries().resources(self._binary)
 
     def __repr__(self) -> str:
         return (
@@ -152,7 +161,7 @@ class Inspection:
 
 def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str) -> Inspection:
     written = bound.instance.graph
-    warp_size = binaries.chip(arch).warp_size
+    warp_size = chip_named(arch).warp_size
     target = TARGETS.get(arch) or Target(warp_size=warp_size)
     seed = torch.empty((), dtype=torch.int64, device=_META)
     inputs = [seed if place is None else bound.tensors[place] for place in bound.order]

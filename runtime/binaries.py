@@ -1,4 +1,7 @@
-"""Compiles kernels for a chip, with or without that chip at hand, and reads what the binaries hold."""
+"""Compiles kernels for a chip, with or without that chip at hand, and reads what the binaries hold.
+
+It can be imported only where Triton is.
+"""
 
 import functools
 import hashlib
@@ -13,20 +16,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from topsc.runtime import cache, private
+from topsc.runtime import cache, private_triton
 from topsc.runtime.backends import BackendError
-from topsc.runtime.kernels import Kernel, function_of, language_lock
+from topsc.runtime.kernels import Kernel, chip_named, function_of, language_lock
 
 _FORMAT = 1
 
 
 def chip(arch: str) -> GPUTarget:
     """Triton's target for a name such as `sm_90` or `gfx942`."""
-    if match := re.fullmatch(r"sm_(\d{2,3})a?", arch):
-        return GPUTarget("cuda", int(match[1]), 32)
-    if re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
-        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
-    raise ValueError(f"arch must name a chip, such as 'sm_80', 'sm_90', 'sm_100' or 'gfx942', not {arch!r}")
+    return GPUTarget(*chip_named(arch))
 
 
 def binary(kernel: Kernel, target: GPUTarget) -> Any:
@@ -55,15 +54,15 @@ def _fetch(kernel: Kernel, target: GPUTarget) -> Any:
         {(index,): [["tt.divisibility", argument.multiple]] for index, argument in numbered if argument.multiple > 1},
     )
     options = dict(kernel.options)
-    identity = private.compiler_identity(target, options)
+    identity = private_triton.compiler_identity(target, options)
     if identity is None:
         return triton.compile(source, target=target, options=options)
     key = hashlib.sha256(repr((_FORMAT, kernel, target, identity)).encode()).hexdigest()
     files = cache.read(key)
     if files is None:
-        files = private.compile_to_files(source, target, options)
+        files = private_triton.compile_to_files(source, target, options)
         cache.write(key, files)
-    return private.compiled_from_files(source, files, key)
+    return private_triton.compiled_from_files(source, files, key)
 
 
 @dataclass(frozen=True)

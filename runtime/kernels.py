@@ -1,18 +1,18 @@
-"""A launch as Triton sees it: a typed signature, and a function made from source text."""
+"""A launch as Triton sees it: a typed signature, a chip, and a function made from source text."""
 
 from __future__ import annotations
 
 import hashlib
 import linecache
+import re
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from topsc.codegen.plan import Constexpr, Float, Integer, Launch, Parameter, Pointer, PointerTable, SizeTable
 from topsc.dsl.dtypes import DType
-from topsc.runtime import private
 from topsc.runtime.bounded import Bounded
 
 language_lock = threading.RLock()
@@ -72,6 +72,22 @@ def _argument(parameter: Parameter) -> Argument:
             return Argument(name, "*i64", _ALIGNMENT)
 
 
+class Chip(NamedTuple):
+    """The fields of Triton's `GPUTarget`."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+
+
+def chip_named(arch: str) -> Chip:
+    if match := re.fullmatch(r"sm_(\d{2,3})a?", arch):
+        return Chip("cuda", int(match[1]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
+        return Chip("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    raise ValueError(f"arch must name a chip, such as 'sm_80', 'sm_90', 'sm_100' or 'gfx942', not {arch!r}")
+
+
 _functions: Bounded[tuple[str, str], Any] = Bounded(512)
 
 
@@ -96,5 +112,8 @@ def _forget(file: str, key: tuple[str, str]) -> None:
 
 def interpret(kernel: Kernel, programs: int, arguments: Sequence[Any]) -> None:
     """Runs the kernel in Triton's interpreter, on CPU addresses. A failed device assertion is an `IndexError`."""
+    from topsc.runtime import private_triton
+
+    types = [argument.type for argument in kernel.arguments]
     with language_lock:
-        private.interpret(function_of(kernel), [argument.type for argument in kernel.arguments], programs, arguments)
+        private_triton.interpret(function_of(kernel), types, programs, arguments)

@@ -12,7 +12,7 @@ import torch
 from topsc.codegen.target import TARGETS, Target
 from topsc.runtime import private
 from topsc.runtime.backends import BackendError
-from topsc.runtime.binaries import binary
+from topsc.runtime.installed import require_triton
 from topsc.runtime.kernels import Kernel, interpret, language_lock
 
 Launcher = Callable[..., None]
@@ -62,6 +62,8 @@ class Gpu:
 
     def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
         """Triton's `public` way to launch is slower, and calls the hooks of its profiler."""
+        from topsc.runtime.binaries import binary
+
         with language_lock:
             if kernel not in self._loaded:
                 self._loaded[kernel] = binary(kernel, self.chip)
@@ -88,6 +90,10 @@ _gpu = functools.cache(Gpu)
 
 
 def machine_for(backend: str, device: torch.device) -> Machine:
+    require_triton(
+        "an op on GPU tensors" if device.type == "cuda" and backend == "triton" else f"the {backend} backend",
+        'topsc.backend("torch"), or TOPSC_BACKEND=torch, runs ops as plain PyTorch ops',
+    )
     if backend == "interpret":
         if device.type != "cpu":
             raise BackendError(f"the interpret backend takes CPU tensors, but these are on {device}")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from topsc.runtime import kernels, private
+from topsc.runtime import kernels, private_triton
 
 
 @dataclass
@@ -69,7 +69,7 @@ class StandInDriver:
             if enter_hook is not None:
                 enter_hook(launch_metadata)
             with kernels.language_lock:
-                private.interpret(source.fn, types, x, arguments)
+                private_triton.interpret(source.fn, types, x, arguments)
 
         return launch
 

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from topsc.runtime import private
+from topsc.runtime import private_triton
 
 _LAUNCH_FAILED = 719
 _C_TYPES = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}
@@ -81,4 +81,4 @@ class StubGpu:
         if self.values:
             rest, constants = iter(given), compiled.src.constants
             arguments = [constants[(at,)] if kind == "constexpr" else next(rest) for at, kind in enumerate(types)]
-            private.interpret(compiled.src.fn, types, sizes[0], arguments)
+            private_triton.interpret(compiled.src.fn, types, sizes[0], arguments)
