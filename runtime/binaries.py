@@ -89,7 +89,7 @@ def _spilt(compiled: Any) -> int:
     """A stack may also be a library function's own array, as in `sin`, and only the assembler tells the two apart."""
     chip = re.findall(r"\.target (\w+)", compiled.asm["ptx"])[0]
     with tempfile.TemporaryDirectory(prefix="topsc-") as folder:
-        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
+        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"], encoding="utf-8")
         options = ["-v", f"--gpu-name={chip}", *["--fmad=false"] * (not compiled.metadata.enable_fp_fusion)]
         for tool in (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.ptxas_blackwell):  # the older may refuse the PTX
             done = subprocess.run([tool.path, *options, "kernel.ptx"], cwd=folder, capture_output=True, text=True)

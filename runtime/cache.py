@@ -133,6 +133,11 @@ def _make_room(place: Path, added: int) -> None:
         if path.suffix == _SUFFIX:
             held += status.st_size
             if held > most - margin:
-                path.unlink(missing_ok=True)
+                _evict(path)
         elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
-            path.unlink(missing_ok=True)
+            _evict(path)
+
+
+def _evict(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that any process has open
+        path.unlink()

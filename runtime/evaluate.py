@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -175,7 +176,15 @@ class _Call:
     def constant(self, value: float, dtype: DType) -> Tensor:
         # torch.full refuses a value that its dtype cannot hold, where a conversion overflows or wraps.
         exact = torch.float64 if dtype.is_float or isinstance(value, float) else torch.int64
+        if _may_lack_f64(self.device):
+            return torch.full((), value, dtype=exact, device="cpu").to(TORCH_DTYPES[dtype.wide]).to(self.device)
         return torch.full((), value, dtype=exact, device=self.device).to(TORCH_DTYPES[dtype.wide])
+
+
+@functools.cache
+def _may_lack_f64(device: torch.device | str) -> bool:
+    """Apple's GPUs have none, nor do some of Intel's."""
+    return torch.device(device).type in ("mps", "xpu")
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -17,29 +17,32 @@ _ABSENT = "Triton is not installed"
 
 
 @functools.cache
-def _fault() -> str | None:
+def absence() -> str | None:
+    """Why no Triton can be imported; None if one can."""
     try:
         import triton
     except Exception as error:  # its compiled half may fail to load in any way, and the torch backend must outlive that
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return _ABSENT
         return f"importing Triton fails ({type(error).__name__}: {error})"
-    if getattr(triton, "__file__", None) is None:  # any folder called triton imports as an empty package
-        return _ABSENT
-    version = getattr(triton, "__version__", "")
-    if not (numbers := re.match(r"(\d+)\.(\d+)", version)):
-        return f"{triton.__file__} is imported in its place"
-    return None if tuple(map(int, numbers.groups())) >= _OLDEST else f"Triton {version} is installed"
+    if hasattr(triton, "__version__"):
+        return None
+    file = getattr(triton, "__file__", None)  # any folder called triton imports, as an empty package with no file
+    return f"{file} is imported in place of Triton" if file else _ABSENT
+
+
+@functools.cache
+def _fault() -> str | None:
+    if absence():
+        return absence()
+    from triton import __version__ as version
+
+    return f"Triton {version} is installed" if tuple(map(int, re.findall(r"\d+", version))) < _OLDEST else None
 
 
 def has_triton() -> bool:
     """Whether Triton imports, and is new enough."""
     return _fault() is None
-
-
-def lacks_triton() -> bool:
-    """Whether there is none at all. An old or broken one is a fault to report, and no reason to do less."""
-    return _fault() == _ABSENT
 
 
 def require_triton(what: str, instead: str = "") -> None:
@@ -54,5 +57,5 @@ def cure() -> str:
     if build := "ROCm" if torch.version.hip else "XPU" if getattr(torch.version, "xpu", None) else None:
         return f"install the {build} build of torch again with its dependencies, which hold its own Triton"
     if sys.platform == "linux":
-        return f'pip install "triton>={_FLOOR}"'
+        return f'get Triton with: pip install "triton>={_FLOOR}"'
     return "Triton is released only for Linux" + ", which WSL provides" * (sys.platform == "win32")

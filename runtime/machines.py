@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import subprocess
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -99,7 +100,7 @@ def machine_for(backend: str, device: torch.device) -> Machine:
             raise BackendError(f"the interpret backend takes CPU tensors, but these are on {device}")
         return interpreter
     if device.type == "cuda":
-        return _gpu(private.drivers.active, device.index)
+        return _gpu(_started_driver(), device.index)
     driver = private.active_driver()
     # A driver for a real GPU would hand it the addresses of host memory.
     if device.type != "cpu" or driver is None or (torch.cuda.is_available() and _is_tritons(driver)):
@@ -108,6 +109,16 @@ def machine_for(backend: str, device: torch.device) -> Machine:
             'topsc.backend("interpret") runs the same kernels on CPU tensors'
         )
     return _gpu(driver, driver.get_current_device())
+
+
+def _started_driver() -> Any:
+    try:
+        return private.drivers.active
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise BackendError(
+            f"Triton could not start its GPU driver: {error}\n"
+            "hint: it builds that on first use, with a C compiler (gcc, clang or $CC) and Python's headers (Python.h)"
+        ) from error
 
 
 def _is_tritons(driver: Any) -> bool:

@@ -26,6 +26,7 @@ class Command:
     module: str
     summary: str
     examples: tuple[str, ...]
+    needs_triton: bool = False
 
 
 COMMANDS = {
@@ -53,7 +54,10 @@ COMMANDS = {
         ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py"),
     ),
     "bench": Command(
-        "topsc.bench.command", "time ops beside eager and torch.compile", ("bench mlp.tops swiglu H=4096 --dtype bf16",)
+        "topsc.bench.command",
+        "time ops beside eager and torch.compile",
+        ("bench mlp.tops swiglu H=4096 --dtype bf16",),
+        needs_triton=True,
     ),
     "fmt": Command("topsc.cli.fmt", "format specs in place", ("fmt mlp.tops", "fmt --check *.tops")),
     "cache": Command("topsc.cli.cache", "describe or empty the disk cache of compiled kernels", ("cache info",)),
@@ -116,7 +120,12 @@ def _dispatch(words: list[str]) -> int:
     )
     module = importlib.import_module(command.module)
     module.add_arguments(parser)
-    return module.run(parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words))
+    options = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
+    if command.needs_triton:
+        from topsc.runtime.installed import require_triton
+
+        require_triton(f"topsc {name}")
+    return module.run(options)
 
 
 def _short_form(word: str) -> str:

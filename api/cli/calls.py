@@ -112,7 +112,7 @@ def read(file: str) -> tuple[str, bytes]:
 
 
 def _why_unreadable(file: str, error: Exception) -> str:
-    if isinstance(error, IsADirectoryError):
+    if os.path.isdir(file):  # Windows reports it as a lack of permission
         return f"this is a folder, not a .tops file\nhint: name its files, as in {os.path.join(file, '*.tops')}"
     if isinstance(error, FileNotFoundError):
         return "no such file" + f"\nhint: did you mean {file}.tops?" * os.path.isfile(f"{file}.tops")

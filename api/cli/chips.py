@@ -41,9 +41,31 @@ def _arch(text: str) -> str:
 
 
 @contextmanager
-def compiling_for(arch: str) -> Iterator[None]:
+def compiling_for(arch: str, is_optional: bool = False) -> Iterator[bool]:
+    """Gives whether kernels can be compiled. Having no Triton is an error, unless compiling `is_optional`."""
+    with _without_interpreter():
+        from topsc.runtime import installed
+
+        if is_optional and installed.absence():
+            yield False
+        else:
+            installed.require_triton("compiling a kernel")
+            with _refusals_as_usage(arch):
+                yield True
+
+
+@contextmanager
+def _without_interpreter() -> Iterator[None]:
     """Enter it before triton is imported, which cannot compile if it finds TRITON_INTERPRET set."""
     interpret = os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        yield
+    finally:
+        os.environ.update({} if interpret is None else {"TRITON_INTERPRET": interpret})
+
+
+@contextmanager
+def _refusals_as_usage(arch: str) -> Iterator[None]:
     from triton.errors import TritonError
 
     try:
@@ -53,8 +75,6 @@ def compiling_for(arch: str) -> Iterator[None]:
             raise
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(f"the installed Triton cannot compile this for {arch}: {cause}") from None
-    finally:
-        os.environ.update({} if interpret is None else {"TRITON_INTERPRET": interpret})
 
 
 def inspect(example: Example, arch: str) -> Inspection:

@@ -30,10 +30,14 @@ def run(options: argparse.Namespace) -> int:
     if options.html not in (None, "-") and not options.force and _holds_something_else(options.html, page.MARK):
         raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
     subjects = []
-    with chips.compiling_for(options.arch):
+    with chips.compiling_for(options.arch, is_optional=True) as compiled:
         for example in examples:
             found = chips.inspect(example, options.arch)
-            subjects.append(page.Subject(report.gather(str(example), found), found))
+            subjects.append(page.Subject(report.gather(str(example), found, compiled), found))
+    if not compiled:
+        from topsc.runtime.installed import absence, cure
+
+        print(f"Access widths and registers are left out, since {absence()}.\nhint: {cure()}", file=sys.stderr)
     reports = [subject.report for subject in subjects]
     if options.html is not None:
         html = page.render(os.path.basename(examples[0].spec.span.source.name), subjects)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from topsc.cli import calls, chips, terminal
 from topsc.cli.errors import UsageError
 from topsc.grammar.errors import printable
 from topsc.reports.figures import against_floor, counted, in_bytes, table
+from topsc.runtime import backends
 
 if TYPE_CHECKING:
     from topsc.accuracy import Comparison
@@ -31,19 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     examples = calls.frozen(calls.examples(options), options.no_grad)
-    interpret = options.interpret or os.environ.get("TRITON_INTERPRET") == "1"
     import torch
 
-    if torch.cuda.is_available() and not interpret:
+    backend = _backend(options)
+    if backend == "triton":
         chip = torch.cuda.get_device_properties(torch.cuda.current_device())
-        device, backend, memory = "cuda", "triton", chip.total_memory
+        device, memory = "cuda", chip.total_memory
         arch = chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
         print(f"Running generated kernels on the GPU: {chip.name} ({arch}).")
     else:
-        device, backend, arch = "cpu", "interpret", chips.DEFAULT
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        why = "" if interpret else ", since PyTorch sees no GPU"
-        print(f"Running generated kernels in Triton's interpreter{why}. They are planned for {arch}.")
+        device, memory, arch = "cpu", _host_memory(), chips.DEFAULT
+        print(_on_the_cpu(backend, options, arch))
     failed: list[str] = []
     passes: list[Traffic] = []
     for example in examples:
@@ -60,6 +60,47 @@ def run(options: argparse.Namespace) -> int:
     summary = f"{len(examples) - len(failed)} of {counted(len(examples), 'op')} within the limits of error."
     print(summary + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
     return int(bool(failed))
+
+
+def _wants_interpreter(options: argparse.Namespace) -> bool:
+    return options.interpret or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _backend(options: argparse.Namespace) -> str:
+    """It is `torch` only where there is no Triton, and kernels were neither asked for nor due on a GPU."""
+    import torch
+
+    from topsc.runtime import installed
+
+    if _wants_interpreter(options):
+        installed.require_triton("interpreting kernels")
+        return "interpret"
+    has_gpu, chosen = torch.cuda.is_available(), os.environ.get(backends.VARIABLE)
+    if installed.absence() and (chosen == "torch" or not (chosen or has_gpu)):
+        return "torch"
+    instead = f"with {backends.VARIABLE}=torch, it runs PyTorch ops on the CPU" if installed.absence() else ""
+    installed.require_triton("running kernels", instead)
+    return "triton" if has_gpu else "interpret"
+
+
+def _on_the_cpu(backend: str, options: argparse.Namespace, arch: str) -> str:
+    from topsc.runtime import installed
+
+    if backend == "torch":
+        return (
+            f"Running PyTorch ops, and no kernel, since {installed.absence()}. "
+            f"Launches and bytes are those planned for {arch}.\nhint: {installed.cure()}"
+        )
+    why = "" if _wants_interpreter(options) else ", since PyTorch sees no GPU"
+    return f"Running generated kernels in Triton's interpreter{why}. They are planned for {arch}."
+
+
+def _host_memory() -> int:
+    if sys.platform == "win32":
+        kilobytes = ctypes.c_ulonglong()
+        is_known = ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
+        return kilobytes.value * 1024 if is_known else sys.maxsize  # some virtual machines do not say
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _refuse_if_too_large(example: calls.Example, memory: int) -> None:

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
     for example in calls.frozen(calls.examples(options, large=True), options.no_grad):
         if language == "tops":
             parts += _graphs(example, options)
+        elif options.stage == "triton":
+            parts += _kernels(example, options)
         else:
             with chips.compiling_for(options.arch):
                 parts += _kernels(example, options)

@@ -11,7 +11,16 @@ def has_colour(stream: TextIO | None = None) -> bool:
     stream = stream or sys.stdout
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return False
-    return stream is not None and stream.isatty()
+    return stream is not None and stream.isatty() and not _is_legacy_console()
+
+
+def _is_legacy_console() -> bool:
+    """Windows' older console prints escape codes as text."""
+    if sys.platform == "win32":
+        from rich.console import detect_legacy_windows
+
+        return detect_legacy_windows()
+    return False
 
 
 def paint(text: str, style: str, stream: TextIO | None = None) -> str:
