@@ -44,6 +44,42 @@ def test_a_cuda_graph_replays_a_launch_with_tables():
         assert torch.equal(joined, torch.cat(xs, 1) + 1)
 
 
+def copies_during(work):
+    """The profiler must have seen the device at all."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    if not names:
+        pytest.skip("the profiler cannot trace this GPU")
+    return [name for name in names if "HtoD" in name]
+
+
+def test_a_replay_copies_no_table_from_the_host():
+    xs = [torch.randn(4, 1 + k % 5, device="cuda") for k in range(100)]
+    topsc.concat(xs, 1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.full((4096,), -1, device="cuda")  # each replay writes where the graph's pool would put a table
+        joined = topsc.concat([x + 1 for x in xs], 1)
+    graph.replay()
+    assert torch.equal(joined, torch.cat(xs, 1) + 1)
+    assert copies_during(graph.replay) == []
+
+
+def test_inductors_graphs_replay_a_launch_with_tables():
+    code = """
+import torch, topsc
+join = torch.compile(lambda xs: topsc.concat([x + 1 for x in xs], 1), mode="reduce-overhead")
+for _ in range(5):
+    xs = [torch.randn(4, 1 + k % 5, device="cuda") for k in range(20)]
+    assert torch.equal(join(xs), torch.cat(xs, 1) + 1)
+"""
+    # In a new process, Inductor's warm-up is the first call, so it is the one that sets memory aside.
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_tensors_on_a_second_gpu_run_there():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

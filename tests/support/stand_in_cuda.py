@@ -1,11 +1,15 @@
-"""Stands in for `torch.cuda` in the benchmark. Its clock moves only when a test or a launch moves it."""
+"""Stands in for `torch.cuda`: as the benchmark's clock, which only a test or a launch moves, and as its streams."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 from topsc.bench.device import Gpu
+from topsc.runtime import machines, tables
 
 
 class StandInCuda:
@@ -82,3 +86,73 @@ def stand_in_gpu(cache_bytes=64):
     gpu.compile = lambda function: torch.compile(function, backend="aot_eager", dynamic=False)
     gpu.bandwidth = 1e9
     return gpu
+
+
+class StandInStreams(torch.overrides.TorchFunctionMode):
+    """Streams and graphs for CPU tensors. It has nothing to synchronise with, which a capture would forbid.
+
+    A captured stream notes its copies and launches, for a replay. Another stream copies `lag` seconds late.
+    """
+
+    def __init__(self, monkeypatch, lag=0.02):
+        super().__init__()
+        self.lag, self.nodes, self.captured = lag, None, set()
+        self._current, self._queue, self._interpret = threading.local(), ThreadPoolExecutor(1), machines.interpret
+        monkeypatch.setattr(machines, "interpret", self._launch)
+        monkeypatch.setattr(tables, "streams_of", lambda device: self)
+        monkeypatch.setattr(tables, "is_capturing", lambda device: self.is_current_stream_capturing())
+        monkeypatch.setattr(tables, "_shelves", {})
+
+    def set_device(self, device):
+        pass
+
+    def Stream(self, device, priority):
+        return "side"
+
+    @contextmanager
+    def stream(self, stream):
+        outer, self._current.stream = self._stream, stream
+        try:
+            yield
+        finally:
+            self._current.stream = outer
+
+    def is_current_stream_capturing(self):
+        return self._stream in self.captured
+
+    @contextmanager
+    def graph(self, stream="capture"):
+        """Gives the graph's nodes: for each its kind, and what replays it."""
+        self.nodes, self.captured = [], {stream}
+        try:
+            with self, self.stream(stream):
+                yield self.nodes
+        finally:
+            self.captured = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.to and kwargs == {"non_blocking": True}:
+            return self._copy(torch.zeros_like(args[0]), args[0])
+        if function is torch.Tensor.copy_:
+            assert kwargs == {"non_blocking": True}, "a copy that waits ends a capture"
+            return self._copy(*args)
+        return function(*args, **(kwargs or {}))
+
+    @property
+    def _stream(self):
+        return getattr(self._current, "stream", None)
+
+    def _copy(self, to, source):
+        if self.is_current_stream_capturing():
+            self.nodes.append(("copy", partial(to.copy_, source)))
+        else:
+            to.copy_(to.clone())  # for PyTorch's own checks
+            self._queue.submit(threading.Event().wait, self.lag)
+            self._queue.submit(to.numpy().__setitem__, ..., source.numpy())
+        return to
+
+    def _launch(self, *launch):
+        if self.is_current_stream_capturing():
+            self.nodes.append(("kernel", partial(self._interpret, *launch)))
+        else:
+            self._interpret(*launch)
