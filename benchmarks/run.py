@@ -15,11 +15,12 @@ from functools import partial
 from pathlib import Path
 
 import liger_peers
-import workloads
-from cases import CASES, op_of
+import measuring
+from cases import CASES
+from slices import supervisor
+from slices.journal import Journal
 
-from topsc.bench import compiling, counts, session, tables
-from topsc.bench.device import Gpu
+from topsc.bench import counts, session, tables
 from topsc.bench.session import Step
 from topsc.bench.workload import COMPILED, Record
 
@@ -32,39 +33,42 @@ class Inductor:
     """inductor_plan.py, in a process of its own that works only while it is asked."""
 
     def __init__(self, python: str, stack: ExitStack) -> None:
-        command = [python, str(HERE / "inductor_plan.py")]
+        self.python, self.stack = python, stack
+        self._start()
+
+    def _start(self) -> None:
+        command = [self.python, str(HERE / "inductor_plan.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        self.process = self.stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         self.version = self._answer()["torch"]
 
     def measure(self, name: str) -> Record:
+        if self.process.poll() is not None:
+            self._start()
         print(name, file=self.process.stdin, flush=True)
         answer = self._answer()
         return {"counts": {COMPILED: counts.totals(answer["passes"])}, "compile": {COMPILED: answer["seconds"]}}
 
     def _answer(self) -> Record:
-        answer = json.loads(self.process.stdout.readline() or '{"failure": "its process ended"}')
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"its process ended with status {self.process.wait()}")
+        answer = json.loads(line)
         if "failure" in answer:
             raise RuntimeError(answer["failure"])
         return answer
 
 
-def steps_of(name: str, parts: list[str], gpu: Gpu | None, tune: bool, inductor: Inductor | None) -> list[Step]:
-    case, make = CASES[name], partial(workloads.workload, name, on_gpu=gpu is not None)
-    decode = make(workloads.DECODE[name]) if name in workloads.DECODE else None
-    steps = session.steps_for(make(case.full), make(case.small), decode, gpu, tune)
-    arch = gpu.arch if gpu else session.DEFAULT_ARCH
-    calls = workloads.changing_calls(name)
-    steps.append(Step(name, "variants", lambda: {"variants": compiling.variants(op_of(name), calls, arch)}))
-    steps = [step for step in steps if step.part in (*parts, "counts", "tune")]  # other tables need the floors
-    return steps + ([Step(name, "inductor", partial(inductor.measure, name))] if inductor else [])
+def measure_apart(names: list[str], parts: list[str], results: Record, options: argparse.Namespace) -> Record:
+    """In another process, so that a crash, a hang or a device assertion costs one part of one workload."""
+    step = supervisor.Step(measuring.STEP, options.limit, measuring.command(names, parts, options.tune))
+    with Journal(options.out) as journal:
 
+        def changed() -> None:
+            measuring.save(measuring.gathered(journal, results), options.out / "results.json")
 
-def save(results: Record, path: Path) -> None:
-    """An interrupted run leaves a whole file."""
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps(results, indent=2) + "\n")
-    draft.replace(path)
+        while supervisor.Supervisor(step, journal, changed=changed).run():
+            pass
+        return measuring.gathered(journal, results)
 
 
 def with_tables(page: str, results: Record) -> str:
@@ -92,12 +96,18 @@ def parse(argv: list[str] | None) -> tuple[argparse.ArgumentParser, argparse.Nam
     parser.add_argument("--tune", action="store_true", help="tune each workload first, as topsc bench --tune does")
     parser.add_argument("--out", type=Path, help="a new folder for the results (default: one under build/benchmarks)")
     parser.add_argument("--docs", action="store_true", help="rewrite the measured tables in docs/performance.md")
+    parser.add_argument(
+        "--limit", type=float, default=1800, metavar="SECONDS", help="the time for one part of one workload"
+    )
+    parser.add_argument("--in-process", action="store_true", help="for a debugger; a crash then ends the whole run")
     options = parser.parse_args(argv)
     for what, words, known in (("workload", options.names, CASES), ("part", options.parts or [], ON_HOST + ON_GPU)):
         if unknown := [word for word in words if word not in known]:
             parser.error(f"there is no {what} {unknown[0]}; there are {', '.join(known)}")
     if options.docs and options.names:
         parser.error("--docs needs all of the workloads")
+    if not options.limit > 0:
+        parser.error("--limit must be more than 0")
     options.out = options.out or HERE.parent / "build" / "benchmarks" / time.strftime("%Y%m%d-%H%M%S")
     if options.out.exists() and not (options.out.is_dir() and not any(options.out.iterdir())):
         parser.error(f"{options.out} exists and is not an empty folder")
@@ -118,13 +128,17 @@ def main(argv: list[str] | None = None) -> int:
             inductor = Inductor(options.inductor, stack) if options.inductor else None
         except (OSError, RuntimeError, ValueError) as failure:
             parser.error(f"--inductor {options.inductor}: {failure}")
-        names = dict.fromkeys(options.names or CASES)
-        steps = [step for name in names for step in steps_of(name, parts, gpu, options.tune, inductor)]
+        names = list(dict.fromkeys(options.names or CASES))
         results = session.begin(gpu)
         results["versions"] |= {"inductor": inductor.version} if inductor else {}
         options.out.mkdir(parents=True, exist_ok=True)
+        if options.in_process:
+            steps = [step for name in names for step in measuring.steps_of(name, parts, gpu, options.tune)]
+        else:
+            steps, results = [], measure_apart(names, parts, results, options)
+        steps += [Step(name, "inductor", partial(inductor.measure, name)) for name in names if inductor]
         for _ in session.run(steps, results):
-            save(results, options.out / "results.json")
+            measuring.save(results, options.out / "results.json")
 
     print(tables.text(results))
     if importlib.util.find_spec("matplotlib"):
@@ -134,6 +148,8 @@ def main(argv: list[str] | None = None) -> int:
     print(f"The results are in {options.out}")
     for failure in (failures := session.failures(results)):
         print(f"error: {failure}", file=sys.stderr)
+    if failures:
+        print(f"The tracebacks are in {options.out / 'results.json'}", file=sys.stderr)
     if options.docs and not failures:
         if not inductor:  # the page's tables of these have torch.compile's column, which would be lost
             for record in results["workloads"].values():

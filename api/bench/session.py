@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,10 +78,14 @@ def run(steps: Sequence[Step], results: Record) -> Iterator[Step]:
             bar.update(task, description=f"{step.name}: {step.part}", completed=done, refresh=True)
             record = results["workloads"].setdefault(step.name, {})
             try:
-                _merge(record, step.measure())
+                merge(record, step.measure())
             except Exception as failure:
-                record.setdefault("failures", {})[step.part] = timing.described(failure)
+                note_failure(record, step.part, timing.described(failure), traceback.format_exc())
             yield step
+
+
+def note_failure(record: Record, part: str, cause: str, trace: str) -> None:
+    merge(record, {"failures": {part: cause}, "tracebacks": {part: trace}})
 
 
 def failures(results: Record) -> list[str]:
@@ -91,10 +96,10 @@ def failures(results: Record) -> list[str]:
     ]
 
 
-def _merge(record: Record, more: Record) -> None:
+def merge(record: Record, more: Record) -> None:
     for key, value in more.items():
         if isinstance(value, dict) and key in record:
-            _merge(record[key], value)
+            merge(record[key], value)
         else:
             record[key] = value
 

@@ -53,7 +53,9 @@ def tables(results: Record) -> Iterator[Table]:
         "decode": _decode,
     }
     for part, make in makers.items():
-        if records := {name: record for name, record in results["workloads"].items() if record.get(part)}:
+        needed = "floor" if part == "counts" else part  # a peer may be counted where topsc's counts failed
+        records = {name: record for name, record in results["workloads"].items() if needed in record}
+        if records := {name: record for name, record in records.items() if record.get(part)}:
             yield make(records, results)
 
 
@@ -66,14 +68,16 @@ def text(results: Record) -> str:
 
 def over_floor(record: Record, contender: str) -> float | None:
     """Both passes together."""
-    floor = sum(record["floor"])
+    floor = sum(record.get("floor", ()))
     return sum(record["counts"][contender]["bytes"]) / floor if floor else None
 
 
 def share_of_copy(record: Record, contender: str, results: Record) -> float | None:
     """The time of a copy of the bytes that the workload may move, over the contender's time; both passes together."""
     seconds = sum(record["gpu"].get(contender, {}).get("seconds", ()))
-    return sum(record["allowed"]) / results["machine"]["copy_bytes_per_second"] / seconds if seconds else None
+    if not (seconds and "allowed" in record):  # the counts may have failed
+        return None
+    return sum(record["allowed"]) / results["machine"]["copy_bytes_per_second"] / seconds
 
 
 def contenders(records: Records, part: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,18 +44,22 @@ def _each_contender(workload: Workload, gpu: Gpu, measure: Callable[[Function], 
     op = Op(workload.op.spec)  # one that was called before it was tuned would keep its launches
     answer = Answer(workload, gpu.device)
     with backend(gpu.backend):
-        error = answer.error_of(op)
-        if not error <= answer.tolerance:
-            raise WrongValues(f"{workload.name} is off by {error:.1e}, where {answer.tolerance:.0e} is allowed")
-        found = {TOPSC: {"error": error, **measure(op)}}
+        found = {TOPSC: {"error": checked_error(answer, op), **measure(op)}}
     peers = {EAGER: workload.reference, COMPILED: gpu.compile(workload.reference), **workload.peers}
     for name, function in peers.items():
         try:
             error = answer.error_of(function)
             found[name] = {"error": error if math.isfinite(error) else None, **measure(function)}
         except Exception as failure:
-            found[name] = {"failure": described(failure)}
+            found[name] = {"failure": described(failure), "traceback": traceback.format_exc()}
     return found
+
+
+def checked_error(answer: Answer, op: Op) -> float:
+    error = answer.error_of(op)
+    if not error <= answer.tolerance:
+        raise WrongValues(f"{answer.workload.name} is off by {error:.1e}, where {answer.tolerance:.0e} is allowed")
+    return error
 
 
 def described(failure: Exception) -> str:

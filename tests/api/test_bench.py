@@ -9,11 +9,13 @@ import sys
 from functools import partial
 
 import liger_peers
+import measuring
 import pytest
 import run as benchmark
 import torch
 import workloads
 from cases import CASES, EXAMPLES, op_of
+from slices.supervisor import PYTHON
 from stand_in_cuda import StandInCuda, stand_in_gpu
 
 import topsc
@@ -239,6 +241,7 @@ def test_the_tables_give_shares_of_the_copy_and_name_peers_that_lead_differ_or_b
     notes = "\n".join(table.notes)
     assert "quick takes 0.50 times topsc's time" in notes and "ahead on: scale (0.50)" in notes
     assert "odd gives other values" in notes and "broken could not run scale: ZeroDivisionError" in notes
+    assert "1 / 0" in results["workloads"]["scale"]["gpu"]["broken"]["traceback"]
 
 
 @pytest.mark.gpu
@@ -374,6 +377,35 @@ def test_benchs_default_dtype_is_bf16():
     assert parser.parse_args([MLP]).dtype == "bf16"
 
 
+def test_the_workloads_run_outlives_a_crash_and_keeps_its_traceback(no_gpu, tmp_path, capsys, monkeypatch):
+    code = f"""
+import os, sys
+sys.path.insert(0, {str(benchmark.HERE)!r})
+import measuring
+def crashing(op, *_):
+    return os.abort() if op.__name__ == "concat2" else 0.05
+measuring.compiling.seconds_to_source = crashing
+measuring.main()
+"""
+    real = measuring.command
+    monkeypatch.setattr(measuring, "command", lambda *words: [*PYTHON, "-c", code, *real(*words)[len(PYTHON) + 1 :]])
+    assert benchmark.main(["concat2", "swiglu", "--parts", "compile", "--out", str(tmp_path / "out")]) == 1
+    assert "concat2: compile failed: its process ended by a signal: Aborted" in capsys.readouterr().err
+    saved = json.loads((tmp_path / "out" / "results.json").read_text())["workloads"]
+    assert "in crashing" in saved["concat2"]["tracebacks"]["compile"] and "counts" in saved["concat2"]
+    assert saved["swiglu"]["compile"] == {"topsc": 0.05}
+
+
+def test_the_tables_do_without_a_workload_whose_counts_failed(gpu):
+    results = session.begin(gpu)
+    results["workloads"]["f"] = {
+        "counts": {"torch.compile": {"launches": [1, 1], "bytes": [8, 8]}},
+        "gpu": timing.time_passes(scaling(), gpu),
+    }
+    (table,) = tables.tables(results)
+    assert table.rows[0][:5] == ["f", "topsc", "10.0", "20.0", ""]
+
+
 def test_the_workloads_run_saves_as_it_goes_and_outlives_a_failure(no_gpu, tmp_path, capsys, monkeypatch):
     def seconds(op, *_):
         saved = json.loads((tmp_path / "out" / "results.json").read_text())
@@ -381,10 +413,13 @@ def test_the_workloads_run_saves_as_it_goes_and_outlives_a_failure(no_gpu, tmp_p
         return 0.05 if op.__name__ == "swiglu" else 1 / 0
 
     monkeypatch.setattr(compiling, "seconds_to_source", seconds)
-    assert benchmark.main(["concat2", "swiglu", "--parts", "compile", "--out", str(tmp_path / "out")]) == 1
+    assert (
+        benchmark.main(["concat2", "swiglu", "--parts", "compile", "--in-process", "--out", str(tmp_path / "out")]) == 1
+    )
     assert "concat2: compile failed: ZeroDivisionError" in capsys.readouterr().err
     saved = json.loads((tmp_path / "out" / "results.json").read_text())["workloads"]
     assert list(saved) == ["concat2", "swiglu"] and saved["swiglu"]["compile"] == {"topsc": 0.05}
+    assert "else 1 / 0" in saved["concat2"]["tracebacks"]["compile"]
     assert (tmp_path / "out" / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -398,7 +433,7 @@ def test_the_workloads_run_times_liger_and_decode_on_a_gpu(gpu, tmp_path, capsys
         return CASES["rope"].reference(q, k, *(table.chunk(2, -1)[0].repeat(1, 2) for table in (cos, sin)))
 
     monkeypatch.setitem(liger_peers.PEERS, "rope", first_halves)
-    assert benchmark.main(["rope", "--parts", "gpu,decode", "--out", str(tmp_path / "out")]) == 0
+    assert benchmark.main(["rope", "--parts", "gpu,decode", "--in-process", "--out", str(tmp_path / "out")]) == 0
     printed = capsys.readouterr().out
     assert "Both passes, Liger takes 2.00 times" in printed and "In a CUDA graph, Liger takes 6.00 times" in printed
     assert "other values" not in printed and (tmp_path / "out" / "results.png").exists()
