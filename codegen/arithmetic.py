@@ -19,6 +19,7 @@ KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
 
 FLOPS = frozenset(_INFIX) - {"and", "or", "xor"} | {"neg", "abs", "maximum", "minimum", "pow", "floordiv", "mod"}
 FLOPS |= {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "sign", "floor"}
+FLOPS |= {"fma", "div_rn", "sqrt_rn", "pow_rn", "quick_exp"}
 
 
 def type_name(dtype: DType) -> str:
@@ -73,14 +74,18 @@ def extreme(op: str, a: Code, b: Code, dtype: DType) -> Code:
 
 def _power(sheet: Sheet, value: Apply, base: Code, exponent: Code) -> Code:
     dtype, power = value.dtype, value.args[1]
+    exact = value.op == "pow_rn"
     known = power.value if isinstance(power, Literal) and isinstance(power.value, int | float) else None
     if dtype.is_float and known in (0.5, -0.5):
-        return call("tl.sqrt" if known > 0 else "tl.rsqrt", base)
+        return call("tl.sqrt" + "_rn" * exact if known > 0 else "tl.rsqrt", base)
     if known is not None and known % 1 == 0 and 0 < abs(known) <= _LONGEST_POWER and (known > 0 or dtype.is_float):
         result = base = sheet.define("base", base)
         for _ in range(int(abs(known)) - 1):
             result = infix(result, "*", base)
-        return result if known > 0 else infix(number(1, dtype), "/", result)
+        one = number(1, dtype)
+        return result if known > 0 else call("tl.div_rn", one, result) if exact else infix(one, "/", result)
+    if exact:
+        return _to(sheet.helper("power", _to(base, DType.f64), _to(strong(exponent, dtype), DType.f64)), dtype)
     if dtype.is_float:
         return sheet.helper("power", base, strong(exponent, dtype))
     return _to(sheet.helper("integer_power", base, strong(exponent, dtype)), dtype)
@@ -102,9 +107,11 @@ def spelled(sheet: Sheet, value: Apply, args: list[Code]) -> Code:
     if op in ("maximum", "minimum"):
         left, right = _one_strong(args, source)
         return extreme(op, left, right, source)
+    if op in ("fma", "div_rn"):
+        return call(f"tl.{op}", *args)
     x = strong(args[0], source)
     match op:
-        case "pow":
+        case "pow" | "pow_rn":
             return _power(sheet, value, x, args[1])
         case "neg":  # Triton's own minus is `0 - x`, which loses the sign of zero
             return infix(number(-1, DType.f32), "*", x) if source.is_float else _prefixed("-", x)
@@ -126,6 +133,10 @@ def spelled(sheet: Sheet, value: Apply, args: list[Code]) -> Code:
             return sheet.helper(f"{op}_f64" if source is DType.f64 else op, x)
         case "log1p":
             return sheet.helper(op, x)
+        case "exp" | "sigmoid" if source is DType.f32:
+            return sheet.helper(op, x)
+        case "quick_exp":
+            return call("tl.exp", x)
     return call(f"tl.{op}", x)
 
 

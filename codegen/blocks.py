@@ -23,7 +23,7 @@ SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, wheth
 MOST_WARPS = 16
 LONG_BODY = 300  # operations for each element
 _KEPT = ("sigmoid", "tanh", "erf")  # too costly to work out again in a later stage
-_LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "tanh": 4, "erf": 4}
+_LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "pow_rn": 40, "div_rn": 4, "tanh": 4, "erf": 4}
 
 
 def _power_of_two(number: int) -> int:

@@ -20,6 +20,7 @@ from topsc.grammar.source import Span
 
 LONGEST_INLINE = 56
 _NOUNS = {"add": "plus", "sub": "minus", "mul": "times", "div": "over", "where": "chosen", "convert": "cast"}
+_NOUNS |= {"fma": "plus", "div_rn": "over", "sqrt_rn": "sqrt", "pow_rn": "pow", "quick_exp": "exp"}
 
 
 def _is_known(number: Number) -> bool:

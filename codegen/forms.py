@@ -27,6 +27,7 @@ from topsc.dsl.graph import (
     Slice,
 )
 from topsc.dsl.reals import Number
+from topsc.dsl.rounding import carried_over
 from topsc.dsl.sizes import ONE, Shape, Size, product, size
 
 COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
@@ -153,4 +154,4 @@ def choose_forms(graph: Graph, facts: Facts, target: Target, deterministic: bool
         if node in graph.origins:
             origins.setdefault(current, graph.origins[node])
     outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return replace(graph, outputs=outputs, origins=origins)
+    return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))

@@ -4,11 +4,24 @@ import re
 from collections.abc import Iterable
 
 _SOURCE = '''
+def exp(x):
+    """tl.exp loses abs(x) epsilons in rounding its power of 2. Here what was lost is put back."""
+    scaled = x * 0.7213475
+    lost = tl.fma(scaled, 3.8093086e-09, tl.fma(scaled, -1.3862944, x))
+    root = tl.exp2(scaled)  # of the result, since exp2 gives no subnormals
+    return root * tl.where(tl.abs(scaled) < 100, tl.fma(root, lost, root), root)
+
+def sigmoid(x):
+    """Unlike tl.sigmoid, it puts back what is lost in rounding the power of 2."""
+    scaled = x * -1.442695
+    e = tl.exp2(scaled)
+    return 1 / (1 + tl.where(tl.abs(scaled) < 127, tl.fma(e, tl.fma(scaled, -0.6931472, -1.0 * x), e), e))
+
 def tanh(x):
     """The series near 0, where the closed form cancels."""
     s = x * x
-    near = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
-    return tl.where(s < 0.09, near, 1 - 2 / (tl.exp(2 * x) + 1))
+    near = x * tl.fma(s, tl.fma(s, tl.fma(s, tl.fma(s, 62 / 2835, -17 / 315), 2 / 15), -1 / 3), 1.0)
+    return tl.where(s < 0.09, near, 1 - 2 / (tl.exp2(x * 2.88539) + 1))
 
 def tanh_f64(x):
     e = expm1_f64(-2 * tl.abs(x))
@@ -16,8 +29,9 @@ def tanh_f64(x):
 
 def expm1(x):
     """The series near 0, where the closed form cancels."""
-    near = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))))))
-    return tl.where(tl.abs(x) < 0.4, near, tl.exp(x) - 1)
+    near = tl.fma(x, tl.fma(x, tl.fma(x, 1 / 5040, 1 / 720), 1 / 120), 1 / 24)
+    near = x * tl.fma(x, tl.fma(x, tl.fma(x, near, 1 / 6), 1 / 2), 1.0)
+    return tl.where(tl.abs(x) < 0.5, near, exp(x) - 1)
 
 def expm1_f64(x):
     """Dividing by log(e) in place of x cancels the error of rounding e."""
@@ -63,15 +77,33 @@ def floor_divide(a, b):
     r = a % b
     return tl.where((r != 0) & ((r < 0) != (b < 0)), a // b - 1, a // b)
 
+def leading_bits(x, MASK: tl.constexpr):
+    """Some bits of an f64, scaled first so that a subnormal has its leading 1 where any other number has."""
+    return tl.where(x < 1, x * 1.2676506002282294e30, x).to(tl.int64, bitcast=True) & MASK
+
+def fmod(a, b):
+    """C's fmod, which is exact where a GPU's % is not. A turn takes off 25 bits of the quotient, rounding nothing."""
+    a, b = tl.broadcast(a, b)
+    rest, size = tl.abs(a).to(tl.float64), tl.abs(b).to(tl.float64)
+    rest = tl.where((rest < float("inf")) & (size > 0), rest, float("nan"))
+    while tl.max(tl.where(rest >= size, 1, tl.zeros([1], tl.int32))) > 0:  # tl.max takes no scalar
+        unit = (leading_bits(rest, 0x7FF << 52) | leading_bits(size, (1 << 52) - 1)).to(tl.float64, bitcast=True)
+        unit = tl.maximum(unit * tl.where(rest < 1, 2.0**-125, 2.0**-25), size)
+        high = (unit.to(tl.int64, bitcast=True) >> 27 << 27).to(tl.float64, bitcast=True)
+        times = tl.floor(rest / unit)
+        left = rest - times * high - times * (unit - high)
+        rest = tl.where(rest >= size, tl.where(left < 0, left + unit, left), rest)
+    return tl.where((a == 0) & (size > 0), a, tl.where(a < 0, -1.0 * rest, rest).to(a.dtype))
+
 def float_floor_mod(a, b):
-    """A GPU takes a - trunc(a / b) * b for the remainder, which for f32 operands is exact only in f64."""
-    return floor_mod(a.to(tl.float64), b.to(tl.float64)).to(a.dtype)
+    r = fmod(a, b)
+    return tl.where((r != 0) & ((r < 0) != (b < 0)), r + b, r)
 
 def float_floor_divide(a, b):
     """Dividing what the remainder leaves keeps the quotient in step with it, and near a whole number."""
     a, b = tl.broadcast(a, b)
-    r = (a.to(tl.float64) % b.to(tl.float64)).to(a.dtype)
-    near = (a - r) / b - tl.where((r != 0) & ((r < 0) != (b < 0)), 1, 0)
+    r = fmod(a, b)
+    near = ((a - r).to(tl.float64) / b.to(tl.float64)).to(a.dtype) - tl.where((r != 0) & ((r < 0) != (b < 0)), 1, 0)
     quotient = tl.floor(near) + tl.where(near - tl.floor(near) > 0.5, 1, 0)
     return tl.where(b == 0, a / b, tl.where(near == 0, a / b * 0, quotient))
 
@@ -122,7 +154,7 @@ def moments_add(count, mean, spread, x, live):
     count += tl.where(live, 1, 0)
     distance = tl.where(live, x - mean, 0)
     step = distance / tl.maximum(count, 1)
-    return count, mean + step, spread + distance * (distance - step)
+    return count, mean + step, tl.fma(distance, distance - step, spread)
 
 def moments_fold(count, mean, spread, axis: tl.constexpr):
     total = tl.sum(count, axis)
@@ -142,7 +174,7 @@ def sumexp_merge(peak, total, peak_b, total_b):
     """Each total is a sum of exp(x - peak)."""
     top = tl.maximum(peak, peak_b, propagate_nan=tl.PropagateNan.ALL)
     shift = finite_or_zero(top)
-    return top, total * tl.exp(peak - shift) + total_b * tl.exp(peak_b - shift)
+    return top, tl.fma(total, tl.exp(peak - shift), total_b * tl.exp(peak_b - shift))
 
 def sumexp_fold(peak, total, axis: tl.constexpr):
     top = max_or_nan(peak, axis)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from topsc.codegen.indices import ORIGIN, Choice, Guard, Index, Lookup, Place, Var, compare, index_of
 from topsc.codegen.ranges import Partition, Ranges, unroll
 from topsc.codegen.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert
+from topsc.dsl.algebra import constant_under
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
 from topsc.dsl.graph import (
@@ -249,12 +250,16 @@ def _apply(node: Map, values: list[Scalar]) -> Scalar:
         case "add" if any(map(_is_zero, values)) and any(isinstance(arg, Pad | Map) for arg in node.args):
             # The gaps of a pad are absent gradients, not numbers to add.
             return values[1] if _is_zero(values[0]) else values[0]
+        case "fma" if _is_zero(values[2]) and constant_under(node.args[2]) is None:
+            return _apply(Map("mul", node.args[:2], node.dtype), values[:2])
     return _without_negation(node.op, [convert(value, value.dtype.wide) for value in values], node.dtype.wide)
 
 
 def _without_negation(op: str, args: list[Scalar], dtype: DType) -> Scalar:
     """a + -b * c = a - b * c, which a cut through a concat lays bare."""
     match op, args:
+        case "neg", [Apply("neg", (a,))]:
+            return a
         case ("mul", [Apply("neg", (a,)), b]) | ("mul", [a, Apply("neg", (b,))]):
             return Apply("neg", (Apply("mul", (a, b), dtype),), dtype)
         case ("add", [a, Apply("neg", (b,))]) | ("add", [Apply("neg", (b,)), a]):

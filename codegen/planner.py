@@ -10,6 +10,7 @@ from topsc.codegen.bodies import Access, Body
 from topsc.codegen.filling import Filling, separate
 from topsc.codegen.forms import broadcast_back, choose_forms, filled
 from topsc.codegen.fusion import Fuser, Program
+from topsc.codegen.instructions import select_instructions
 from topsc.codegen.kernels import assemble
 from topsc.codegen.layouts import place
 from topsc.codegen.lowering import Lowering, MustStore
@@ -21,13 +22,14 @@ from topsc.codegen.plan import Buffer, Launch, Plan
 from topsc.codegen.refinement import refine
 from topsc.codegen.sheet import Names, identifier
 from topsc.codegen.stages import Function, write_body
-from topsc.codegen.staging import FEW_PARTS, compares_with_extremes, heavy_nodes, shifts_products
+from topsc.codegen.staging import FEW_PARTS, heavy_nodes
 from topsc.codegen.target import Target
 from topsc.codegen.tiling import Group, Tiling
 from topsc.codegen.traffic import Traffic
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
 from topsc.dsl.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.rounding import with_rounding
 from topsc.dsl.sizes import ONE, Size, product
 
 
@@ -43,12 +45,11 @@ def plan(
     if not results:
         return placed
     graph = replace(graph, outputs=tuple(graph.outputs[number] for number in results.values()))
-    exact = compares_with_extremes(graph) or shifts_products(graph)
-    graph = choose_forms(graph, facts, target, deterministic)
+    graph = select_instructions(choose_forms(with_rounding(graph), facts, target, deterministic))
     stored = heavy_nodes(graph)
     while True:
         try:
-            planner = _Planner(graph, placed.inputs, list(results), stored, facts, target, exact)
+            planner = _Planner(graph, placed.inputs, list(results), stored, facts, target)
             launches = planner.launches()
             return replace(placed, scratch=tuple(planner.scratch), launches=tuple(launches))
         except MustStore as demand:
@@ -65,9 +66,8 @@ class _Planner:
         stored: set[Node],
         facts: Facts,
         target: Target,
-        exact: bool,
     ) -> None:
-        self.graph, self.facts, self.target, self.exact = graph, facts, target, exact
+        self.graph, self.facts, self.target = graph, facts, target
         self.memory = memory = Memory(facts)
         self.scratch: list[Buffer] = []
         self.names = Names()
@@ -185,9 +185,8 @@ class _Planner:
         name = identifier(self.graph.name) + suffix
         docs = [self.narrator.doc(group) for group in groups.values()]
         kernel = assemble(name, self.graph.title or self.graph.name, functions, docs, self.wide, target.branches)
-        options: dict[str, int | bool] = {"num_warps": max(1, warps * 32 // target.warp_size)}
-        if self.exact:  # a product that one kernel fuses into a sum and another rounds would break the tie
-            options["enable_fp_fusion"] = False
+        # Left to itself, the compiler would fuse a product into one of its readers, and round it for another.
+        options = {"num_warps": max(1, warps * 32 // target.warp_size), "enable_fp_fusion": False}
         programs = [(each.program, tiling.programs(each)) for tiling in tilings for each in tiling.group.fillings]
         fetched = {source for program, _ in programs for m in program.members for source in m.piece.sources}
         launch = Launch(

@@ -68,7 +68,7 @@ class Holds(Scalar):
 
 
 class Apply(Scalar):
-    """An op of `Map`, or `convert`, which rounds."""
+    """An op of `Map` or of `instructions.py`, or `convert`, which rounds."""
 
     op: str
     args: tuple[Scalar, ...]

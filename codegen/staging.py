@@ -1,19 +1,9 @@
-"""Finds the values that are too heavy to work out in place, and those that two kernels must agree on to the bit."""
+"""Finds the values that are too heavy to work out in place."""
 
 from __future__ import annotations
 
 from topsc.codegen.lowering import rotation
-from topsc.dsl.graph import (
-    Broadcast,
-    Concat,
-    Graph,
-    Input,
-    Map,
-    Node,
-    Reduce,
-    Scatter,
-    Take,
-)
+from topsc.dsl.graph import Concat, Graph, Input, Map, Node, Reduce, Scatter, Take
 
 MOST_LOADS = 48  # for one element of a value
 MOST_MOVES = 40  # index maps stacked on one another
@@ -60,37 +50,3 @@ def heavy_nodes(graph: Graph) -> set[Node]:
         else:
             routes[node] = mine if isinstance(node, Map) else through(node, mine)
     return heavy
-
-
-def shifts_products(graph: Graph) -> bool:
-    """Whether a product is shifted by its own maximum, as in `softmax(x * scale)`.
-
-    Fused into the subtraction, the product would not be rounded as its maximum was. In a row of huge values, such as a
-    mask of the lowest float, what is left would overflow `exp`.
-    """
-    products: set[Node] = set()
-    shifts = exponentiates = False
-    for node in graph.nodes():
-        op = getattr(node, "op", None)
-        passes = op is None or op in ("neg", "promote", "detach")
-        if op in ("mul", "div") or (passes and not products.isdisjoint(node.operands)):
-            products.add(node)
-        exponentiates |= op in ("exp", "sumexp")
-        if op == "sumexp" or (op == "sub" and isinstance(node.operands[1], Broadcast)):
-            shifts |= node.operands[0] in products
-    return shifts and exponentiates
-
-
-def compares_with_extremes(graph: Graph) -> bool:
-    """Whether a value is compared with its own maximum or minimum, which another kernel may have worked out."""
-    extreme: set[Node] = set()
-    for node in graph.nodes():
-        if isinstance(node, Reduce):
-            if node.op in ("max", "min") and node.dtype.is_float and not isinstance(node.x, Input):
-                extreme.add(node)
-        elif any(operand in extreme for operand in node.operands):
-            if isinstance(node, Map) and node.op == "eq":
-                return True
-            if not isinstance(node, Map) or node.op in ("detach", "promote"):
-                extreme.add(node)
-    return False

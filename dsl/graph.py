@@ -13,6 +13,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, ClassVar, dataclass_transform
 from weakref import WeakValueDictionary
 
@@ -271,6 +272,14 @@ class Origin:
     span: Span | None
 
 
+class Rounding(Enum):
+    """How near to its text a float value is worked out. `dsl/rounding.py` chooses."""
+
+    EXACT = "rounded as in PyTorch"
+    FAST = "may be a last bit or two away"
+    FUSED = "a product that is not rounded before its only reader, a sum"
+
+
 @dataclass(frozen=True)
 class Output:
     """A value that a graph hands back, and how it lies in memory.
@@ -292,7 +301,8 @@ class Output:
 class Graph:
     """One pass of one op. `name` becomes the kernels' name, and `title` their docstring.
 
-    Inputs and outputs all have distinct names. `inputs` may hold some that nothing reads.
+    Inputs and outputs all have distinct names. `inputs` may hold some that nothing reads. `rounding` has the
+    choices that are made already: a backward pass works a value out again just as its forward pass did.
     """
 
     name: str
@@ -301,6 +311,7 @@ class Graph:
     origins: Mapping[Node, Origin] = field(default_factory=dict)
     title: str = ""
     viewable: frozenset[str] = frozenset()
+    rounding: Mapping[Node, Rounding] = field(default_factory=dict)
 
     def nodes(self) -> list[Node]:
         return topological(output.node for output in self.outputs)

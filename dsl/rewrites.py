@@ -11,6 +11,7 @@ from dataclasses import replace
 from topsc.dsl import arithmetic_rules, movement_rules  # noqa: F401  (importing them fills the table)
 from topsc.dsl.algebra import constant_under, keeps_ones
 from topsc.dsl.graph import Graph, Input, Node, Origin, topological
+from topsc.dsl.rounding import carried_over
 from topsc.dsl.rules import EARLY_RULES, RULES, Rule
 from topsc.dsl.sums import sums_of_pads
 
@@ -77,7 +78,7 @@ class Simplifier:
         """`graph` with `roots` as its outputs' nodes, and the origins of the nodes under them."""
         outputs = tuple(replace(output, node=root) for output, root in zip(graph.outputs, roots, strict=True))
         origins = {node: self.origins[node] for node in (*graph.inputs, *topological(roots)) if node in self.origins}
-        return replace(graph, outputs=outputs, origins=origins)
+        return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, self._simplest))
 
     def _step(self, node: Node) -> Node | None:
         if any(self._simplest[operand] is not operand for operand in node.operands):

@@ -10,6 +10,7 @@ from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source, backward, gradient_indices
 from topsc.dsl.graph import Graph, Input, Map, Node, Output, Reduce, topological
 from topsc.dsl.rewrites import Simplifier, simplify
+from topsc.dsl.rounding import carried_over, with_rounding
 from topsc.dsl.stored import results_to_read, statistics_to_save
 
 
@@ -55,7 +56,8 @@ def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts) -> Training:
         )
         for node in statistics
     ]
-    forward = replace(graph, outputs=(*graph.outputs, *extra))
+    forward = with_rounding(replace(graph, outputs=(*graph.outputs, *extra)))
+    whole = replace(whole, graph=replace(whole.graph, rounding=forward.rounding))
     differentiable = _reading(whole, forward, results)
     saved = {node: len(graph.outputs) + number for number, node in enumerate(statistics)}
     return Training(
@@ -92,6 +94,7 @@ def _reading(whole: Backward, forward: Graph, stored: Mapping[Node, int]) -> Bac
         inputs=(*graph.inputs, *inputs),
         outputs=tuple(replace(output, node=new[output.node]) for output in graph.outputs),
         origins={new[node]: origin for node, origin in graph.origins.items() if node in new and node not in stored},
+        rounding=carried_over(graph.rounding, new),
     )
     return Backward(graph, whole.gradients, (*whole.sources, *(Source("output", index) for index in stored.values())))
 

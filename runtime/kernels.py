@@ -50,7 +50,7 @@ class Kernel:
 
     @staticmethod
     def of(launch: Launch) -> Kernel:
-        options = {"enable_fp_fusion": True, **launch.options}  # Triton's default differs between its versions
+        options = dict(launch.options)
         if launch.checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}
         return Kernel(launch.name, launch.source, tuple(map(_argument, launch.parameters)), (*sorted(options.items()),))

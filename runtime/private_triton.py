@@ -5,6 +5,7 @@ Only the interpreter has no public counterpart.
 
 import contextlib
 import dataclasses
+import functools
 import os
 import tempfile
 import threading
@@ -101,6 +102,16 @@ def _interpreting() -> Iterator[None]:
             return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         return cast(value, to)
 
+    def fused_multiply_add(*operands: Any) -> Any:
+        """Triton's rounds the product. That of two f32 values is exact in f64."""
+        a, b, c = (operand.data for operand in operands)
+        return interpreter.TensorHandle((a.astype(np.float64) * b + c).astype(c.dtype), operands[2].dtype.scalar)
+
+    def extreme(choose: Any, is_greater: bool, left: Any, right: Any) -> Any:
+        """0 is above -0, where NumPy's choice depends on the host."""
+        tie = np.where(np.signbit(left.data) == is_greater, right.data, left.data)
+        return binary(left, right, lambda a, b: np.where(a == b, tie, choose(a, b)))
+
     def check(condition: Any, message: str) -> None:
         if not np.all(condition.data):
             raise IndexError(message)
@@ -113,7 +124,9 @@ def _interpreting() -> Iterator[None]:
     try:
         options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
         vars(builder).update(cast_impl=cast_as_a_gpu_does, create_assert=check, options=options)
-        vars(builder).update(binary_op=binary_with_bool_results)
+        vars(builder).update(binary_op=binary_with_bool_results, create_fma=fused_multiply_add)
+        vars(builder).update(create_maximumf=functools.partial(extreme, np.maximum, True))
+        vars(builder).update(create_minimumf=functools.partial(extreme, np.minimum, False))
         scope.set_attr(triton.JITFunction, "__call__", call)
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, triton.JITFunction):

@@ -12,7 +12,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="launch on the GPU the kernels that tests would interpret")
     parser.addoption("--compiled", action="store_true", help="run as PTX on the CPU the kernels that tests interpret")
     parser.addoption("--slow", action="store_true", help="also run the tests that take long or download a model")
-    parser.addoption("--programs", type=int, default=100, help="how many seeded random programs to run")
+    parser.addoption("--programs", type=int, help="how many seeded random programs of each kind to run")
 
 
 def pytest_configure(config):

@@ -1,5 +1,6 @@
 """The examples load, give PyTorch's values, and cost what their comments say."""
 
+import copy
 import math
 import runpy
 from types import SimpleNamespace
@@ -59,6 +60,12 @@ def test_the_transformer_has_plain_pytorchs_first_losses_in_the_interpreter(scri
     text = (EXAMPLES / "attention.tops").read_bytes()
     fused, plain = (list(script.train(glue(), text, 4, 2, 8)) for glue in (script.fused, script.plain))
     assert fused == pytest.approx(plain, rel=1e-5)
+
+
+def test_the_readmes_example_runs_as_compiled_kernels(compiled):
+    assert_matches(op_of("swiglu"), CASES["swiglu"].reference, torch.randn(8, 256))
+    layer = torch.nn.TransformerEncoderLayer(256, 4, dropout=0)
+    assert_matches(topsc.fuse(copy.deepcopy(layer)), layer.double(), torch.randn(8, 2, 256))
 
 
 def test_the_training_script_learns_its_text(script, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,8 +45,6 @@ _OF_FLOATS = {
     "sin": ("sine", "sin({0})"),
     "cos": ("cosine", "cos({0})"),
     "reciprocal": ("inverse", "1 / {0}"),
-    "log2": ("value", "log({0}) * 1.4426950408889634"),
-    "log10": ("value", "log({0}) * 0.4342944819032518"),
     "exp2": ("value", "2 ** {0}"),
     "log_sigmoid_forward": ("activated", "where({0} < 0, {0}, 0) - log1p(exp(where({0} < 0, {0}, -{0})))"),
     "mish": ("activated", "{0} * tanh(softplus({0}))"),
@@ -132,6 +131,22 @@ def power(out: Tensor, a: Any, b: Any) -> Term:
     return formula("{0} ** {1}", "power", out.dtype, *_floats(out, a, b))
 
 
+def _logarithm(base: int) -> Rule:
+    """In f64, so that the logarithm of a power of the base is a whole number, as its floor or ceiling needs."""
+
+    def apply(out: Tensor, x: Term) -> Term:
+        if out.dtype == torch.float64:
+            raise Inexpressible(f"the language has no logarithm that is exact at the powers of {base}")
+        wide = formula(f"log({{0}}) * {1 / math.log(base)!r}", "value", torch.float64, cast(x, torch.float64))
+        return cast(wide, out.dtype)
+
+    return apply
+
+
+for _base in (2, 10):
+    rule(f"log{_base}")(_logarithm(_base))
+
+
 @rule("round.default")
 def round_(out: Tensor, x: Term) -> Term:
     """Ties go to the even neighbour."""
@@ -139,7 +154,8 @@ def round_(out: Tensor, x: Term) -> Term:
         return x
     low = formula("floor({0})", "rounded", x.dtype, x)
     rest = formula("detach({0} - {1})", "fraction", x.dtype, x, low)
-    return formula("where(({1} > 0.5) | ({1} == 0.5) & ({0} % 2 == 1), {0} + 1, {0})", "rounded", x.dtype, low, rest)
+    odd = "floor({0} * 0.5) * 2 != {0}"
+    return formula(f"where(({{1}} > 0.5) | ({{1}} == 0.5) & ({odd}), {{0}} + 1, {{0}})", "rounded", x.dtype, low, rest)
 
 
 @rule("lerp")

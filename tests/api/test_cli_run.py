@@ -61,13 +61,15 @@ def test_a_logarithm_is_checked_on_inputs_for_which_it_is_defined():
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize(("wrong", "said"), [("1.001 * tl.exp(", "1.0e-03"), ("tl.log(", "NaN or infinite")])
+@pytest.mark.parametrize(
+    ("wrong", "said"), [("1.001 * tl.sqrt(", "1.0e-03"), ("float('nan') * tl.sqrt(", "NaN or infinite")]
+)
 def test_a_wrong_kernel_fails(monkeypatch, wrong, said):
     def spoilt(kernel, programs, arguments, interpret=machines.interpret):
-        interpret(dataclasses.replace(kernel, source=kernel.source.replace("tl.exp(", wrong)), programs, arguments)
+        interpret(dataclasses.replace(kernel, source=kernel.source.replace("tl.sqrt(", wrong)), programs, arguments)
 
     monkeypatch.setattr(machines, "interpret", spoilt)
-    outcome = run("op spoilt(x: [N]) { return exp(x) }\nop sound(x: [N]) { return -x }", "N=32")
+    outcome = run("op spoilt(x: [N]) { return sqrt(x * x) }\nop sound(x: [N]) { return -x }", "N=32")
     assert outcome.status == 1
     assert re.search(rf"out .*(?=.*FAILED).*{said}", outcome.out)
     assert outcome.out.endswith("1 of 2 ops within the limits of error. FAILED: spoilt\n")
@@ -109,8 +111,8 @@ def test_the_graph_keeps_a_default():
 
 def test_triton_is_python_with_the_kernels_of_the_passes_asked_for():
     compile(show("swiglu"), "kernels.py", "exec")
-    assert re.findall(r"^def (\w+)", show("swiglu"), re.M) == ["swiglu", "swiglu_backward"]
-    assert re.findall(r"^def (\w+)", show("swiglu", "--pass", "backward"), re.M) == ["swiglu_backward"]
+    assert re.findall(r"^def (\w+)", show("swiglu"), re.M) == ["sigmoid", "swiglu", "sigmoid", "swiglu_backward"]
+    assert re.findall(r"^def (\w+)", show("swiglu", "--pass", "backward"), re.M) == ["sigmoid", "swiglu_backward"]
     assert "# backward: no launch" in show("join")
 
 

@@ -138,6 +138,8 @@ def _product(x, axes):
 class Drawer:
     """Each `draw_` method adds a statement on `x`, or returns None where it does not apply."""
 
+    unary, binary = UNARY, BINARY
+
     def __init__(self, random):
         self.random, self.program = random, Program()
 
@@ -171,11 +173,11 @@ class Drawer:
         return self.random.choice(known) if self.random.random() < 0.6 else self.input(shape)
 
     def draw_unary(self, x):
-        form, function = self.random.choice(list(UNARY.items()))
+        form, function = self.random.choice(list(self.unary.items()))
         return self.add(form.format(x.name), x.shape, lambda s, t: function(t), x)
 
     def draw_binary(self, x):
-        form, function = self.random.choice(list(BINARY.items()))
+        form, function = self.random.choice(list(self.binary.items()))
         shape = [size if self.random.random() < 0.6 else ONE for size in x.shape]
         y = self.partner(x, lambda other: all(n in (ONE, m) for n, m in zip(other, x.shape, strict=True)), shape)
         return self.add(form.format(x.name, y.name), x.shape, lambda s, a, b: function(a, b), x, y)
@@ -334,13 +336,16 @@ KINDS += ["draw_binary"] * 3 + ["draw_concat", "draw_split", "draw_reshape", "dr
 
 
 def draw(random, most_steps=7):
-    drawer = Drawer(random)
-    program = drawer.program
+    return draw_with(Drawer(random), KINDS, most_steps)
+
+
+def draw_with(drawer, kinds, most_steps):
+    random, program = drawer.random, drawer.program
     last = drawer.input([drawer.size() for _ in range(random.choice([1, 2, 2, 3, 3, 4]))])
     steps = random.randint(1, most_steps)
     for _ in range(4 * most_steps):
         x = last if random.random() < 0.7 else random.choice(program.values)
         if 0 < len(x.shape) <= 5 and len(program.lines) < steps:
-            last = getattr(drawer, random.choice(KINDS))(x) or last
+            last = getattr(drawer, random.choice(kinds))(x) or last
     program.results = [last, *random.sample(program.values, min(len(program.values), random.choice([0, 0, 1, 2])))]
     return program

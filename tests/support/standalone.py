@@ -1,6 +1,8 @@
-"""Runs tests of exported modules in a process that interprets Triton and cannot import topsc."""
+"""Runs tests of exported modules in a process that cannot import topsc. It interprets their kernels, or runs PTX."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import inspect
 import os
@@ -70,7 +72,8 @@ def exported(spec, *words):
 class Standalone:
     """The other process, and the modules written for it."""
 
-    def __init__(self, new_folder):
+    def __init__(self, new_folder, compiled=False):
+        self.compiled = compiled
         self.module = functools.cache(lambda spec, *words: export(new_folder(), spec, *words))
         self.process = None
 
@@ -78,7 +81,7 @@ class Standalone:
         if self.process is None or self.process.poll() is not None:
             self.process = subprocess.Popen(
                 [sys.executable, __file__],
-                env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+                env=os.environ | {"TRITON_INTERPRET": str(int(not self.compiled)), "CUDA_VISIBLE_DEVICES": ""},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
@@ -177,5 +180,15 @@ def _serve():
         answers.flush()
 
 
+def _driver():
+    if os.environ["TRITON_INTERPRET"] == "1":
+        return contextlib.nullcontext()
+    import executor
+
+    gc.freeze()  # the executor looks for tensors among the objects that are not frozen, at each launch
+    return executor.emulated()
+
+
 if __name__ == "__main__":
-    _serve()
+    with _driver():
+        _serve()

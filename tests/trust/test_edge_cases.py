@@ -141,16 +141,6 @@ def test_masked_rows_give_no_nan():
     assert op("x: [N]", "return logsumexp(x)")(torch.tensor([-math.inf, -math.inf])).item() == -math.inf
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
-def test_a_scaled_row_is_rounded_before_its_maximum_is_taken_off(name):
-    """Only compiled code fuses a product into a sum. For a row of the lowest float, that would leave 1e30, not 0."""
-    scaled, x = op("x: [N, D], s: float", f"return exp({name}(x * s, 1))"), leaf(128, 128)
-    report = scaled.inspect(x, 0.3)
-    for launch in report.forward + report.backward:
-        assert not launch.plan.options.get("enable_fp_fusion", True)
-    assert name != "softmax" or "fma." not in report.forward[0].ptx
-
-
 def test_a_large_mean_does_not_swamp_the_variance():
     assert op("x: [N]", "return var(x)")(1e4 + torch.arange(3.0)).item() == 1
 

@@ -114,6 +114,9 @@ def test_each_op_gives_what_pytorch_gives(name, each_backend):
         expected = eval(text, scope)
         if text == "relu(a)":  # the sign of its zero differs among PyTorch's own kernels
             expected = expected.abs()
+        if text in ("maximum(a, b)", "minimum(a, b)") and got.is_floating_point() and each_backend != "torch":
+            a, b = scope["a"], scope["b"]  # 0 is above -0 in IEEE 754; on the CPU, PyTorch's own kernels differ
+            expected = torch.where(a == b, torch.where(a.signbit() == (text[1] == "a"), b, a), expected)
         if "%" in text and got.is_floating_point():  # PyTorch's vector kernel gives NaN where the quotient overflows
             quotient = eval(text.replace("%", "/"), scope)
             expected = torch.where(

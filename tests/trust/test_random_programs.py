@@ -7,14 +7,16 @@ import random
 
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+from rounding_trials import rounding_trial
 from trials import trial
 
 BATCH = 10
 
 
 def pytest_generate_tests(metafunc):
-    if "first" in metafunc.fixturenames:
-        metafunc.parametrize("first", range(0, metafunc.config.getoption("--programs"), BATCH))
+    for name, usual in (("first", 100), ("fewer", 30)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, range(0, metafunc.config.getoption("--programs") or usual, BATCH))
 
 
 def test_seeded_programs_match_pytorch(first):
@@ -22,6 +24,14 @@ def test_seeded_programs_match_pytorch(first):
     for seed in range(first, first + BATCH):
         print(f"seed {seed}")
         ran += trial(random.Random(seed), compile_share=0.05)
+    assert ran >= BATCH // 2
+
+
+def test_compiled_programs_round_ties_and_whole_quotients_as_pytorch_does(fewer, compiled):
+    ran = 0
+    for seed in range(fewer, fewer + BATCH):
+        print(f"seed {seed}")
+        ran += rounding_trial(random.Random(seed))
     assert ran >= BATCH // 2
 
 

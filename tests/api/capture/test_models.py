@@ -128,8 +128,12 @@ def test_a_model_with_checkpointed_layers_has_eagers_gradients(reentrant):
 
 
 @pytest.mark.slow
-def test_the_pretrained_example_says_what_eager_says(capsys):
+@pytest.mark.parametrize("as_kernels", [False, True], ids=["by default", "compiled"])
+def test_the_pretrained_example_says_what_eager_says(as_kernels, capsys, monkeypatch, request):
     pytest.importorskip("transformers")
+    if as_kernels:
+        request.getfixturevalue("compiled")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # the fixture takes CPU tensors
     runpy.run_path(str(Path(__file__).parents[3] / "examples" / "fuse_pretrained.py"))["main"](["--tokens", "8"])
     eager, fused = (line.partition(": ")[2] for line in capsys.readouterr().out.splitlines()[:2])
     assert fused == eager

@@ -5,7 +5,7 @@ from standalone import Standalone
 
 
 @pytest.fixture(scope="session")
-def standalone(tmp_path_factory):
-    runner = Standalone(lambda: tmp_path_factory.mktemp("exported"))
+def standalone(tmp_path_factory, pytestconfig):
+    runner = Standalone(lambda: tmp_path_factory.mktemp("exported"), pytestconfig.getoption("--compiled"))
     yield runner
     runner.close()

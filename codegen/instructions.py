@@ -1,0 +1,55 @@
+"""Picks the instruction for each float op, by its value's `Rounding`.
+
+Kernels are compiled with contraction off, so the only fused multiply-adds are those written here and in the library.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from topsc.dsl.algebra import constant_under, neg
+from topsc.dsl.dtypes import DType
+from topsc.dsl.graph import Broadcast, Graph, Map, Node, Rounding
+from topsc.dsl.rounding import with_rounding
+
+_EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
+"""For f32. A GPU has only correctly rounded quotients and roots of f64."""
+
+
+def select_instructions(graph: Graph) -> Graph:
+    graph = with_rounding(graph)
+    new: dict[Node, Node] = {}
+    origins = dict(graph.origins)
+    for node in graph.nodes():
+        changed = any(new[operand] is not operand for operand in node.operands)
+        current = node.with_operands(new.__getitem__) if changed else node
+        if isinstance(current, Map) and current.dtype.is_float:
+            current = _selected(current, graph.rounding[node], [graph.rounding[x] for x in node.operands])
+        new[node] = current
+        if node in graph.origins:
+            origins.setdefault(current, graph.origins[node])
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return replace(graph, outputs=outputs, origins=origins, rounding={})
+
+
+def _selected(node: Map, own: Rounding, operands: list[Rounding]) -> Node:
+    is_f32 = node.dtype.wide is DType.f32
+    if own is Rounding.EXACT:
+        return Map(_EXACT[node.op], node.args, node.dtype) if is_f32 and node.op in _EXACT else node
+    if node.op in ("add", "sub") and Rounding.FUSED in operands:
+        at = operands.index(Rounding.FUSED)
+        (a, b), c = node.args[at].operands, node.args[1 - at]
+        if node.op == "sub":
+            a, c = (neg(a), c) if at else (a, neg(c))
+        return Map("fma", (a, b, c), node.dtype)
+    if node.op == "exp" and is_f32 and _is_shifted(node.args[0]):
+        return Map("quick_exp", node.args, node.dtype)
+    return node
+
+
+def _is_shifted(x: Node) -> bool:
+    """As in a softmax. Rounding such a difference has already lost as much as the quick `exp` does."""
+    match x:
+        case Map("sub", (_, Broadcast() as shift)):
+            return constant_under(shift) is None
+    return False

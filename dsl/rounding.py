@@ -1,0 +1,101 @@
+"""Decides which float ops must round exactly as written, and which may take a faster form.
+
+The choice is made once for each value, so that it has the same bits for all its readers, in every kernel and in both
+passes. `codegen/instructions.py` acts on it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from topsc.dsl.algebra import constant_under, literal
+from topsc.dsl.dtypes import DType
+from topsc.dsl.graph import COMPARISONS, Graph, Map, Node, Reduce, Rounding
+
+_STEPS = COMPARISONS | {"floor", "floordiv", "mod", "sign"}
+"""The last bit of an operand can change the whole result."""
+_KINKS = frozenset(["abs", "maximum", "minimum", "max", "min"])
+"""The last bit of an operand can change the whole gradient."""
+_ROOTS = frozenset(["sqrt", "rsqrt", "log", "log1p", "pow"])
+"""An operand that is a last bit too low gives NaN."""
+_EXPONENTIALS = frozenset(["exp", "expm1", "sumexp"])
+"""An operand that should cancel to 0 overflows instead, if the last bit of a huge product is left over."""
+_NEVER_NEGATIVE = frozenset(["exp", "sigmoid", "abs", "sqrt", "rsqrt", "var", "sumexp"])
+_KEEPS_SIGN = frozenset(["", "add", "mul", "div", "sum", "prod", "max", "min", "minimum", "cast", "promote", "detach"])
+_FLOAT8 = (DType.f8e4m3, DType.f8e5m2)
+
+
+def with_rounding(graph: Graph) -> Graph:
+    """The graph with a `Rounding` for each of its values. Those that have one keep it."""
+    nodes = graph.nodes()
+    results = [output.node for output in graph.outputs]
+    exact = _under(nodes, _sensitive(nodes, results))
+    unfused = exact | _under(nodes, (node.operands[0] for node in nodes if _op(node) in _EXPONENTIALS))
+    readers = Counter([*results, *(operand for node in nodes for operand in node.operands)])
+    rounding = {node: Rounding.EXACT if node in exact else Rounding.FAST for node in nodes}
+    for node in nodes:
+        if _op(node) in ("add", "sub") and node.dtype.is_float and node not in unfused and node not in graph.rounding:
+            products = (x for x in node.operands if _op(x) == "mul" and readers[x] == 1 and x not in graph.rounding)
+            if (product := next(products, None)) is not None:
+                rounding[product] = Rounding.FUSED
+    return replace(graph, rounding={**rounding, **graph.rounding})
+
+
+def _op(node: Node) -> str:
+    """Empty for a node that only moves data."""
+    return node.op if isinstance(node, Map | Reduce) else ""
+
+
+def _under(
+    nodes: Sequence[Node], roots: Iterable[Node], passes: Callable[[Node], bool] = lambda node: True
+) -> set[Node]:
+    """The floats among `roots`, and those that flow into them as floats."""
+    found = {node for node in roots if node.dtype.is_float}
+    for node in reversed(nodes):
+        if node in found and passes(node):
+            found.update(operand for operand in node.operands if operand.dtype.is_float)
+    return found
+
+
+def _sensitive(nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+    """The values whose last bit can make a large difference."""
+    differentiated = _under(nodes, results, lambda node: _op(node) != "detach")
+    nonnegative = _nonnegative(nodes)
+    found: list[Node] = []
+    for node in nodes:
+        op = _op(node)
+        if op in _ROOTS:
+            found += {node.operands[0]} - nonnegative
+        elif op in _STEPS:
+            found += () if _tests_finiteness(node) else node.operands
+        elif (op in _KINKS and node in differentiated) or (op and (not node.dtype.is_float or node.dtype in _FLOAT8)):
+            found += node.operands
+    return found
+
+
+def _tests_finiteness(node: Node) -> bool:
+    a, b = node.operands[0], node.operands[-1]
+    return _op(node) in COMPARISONS and (a is b or literal(b) in (float("inf"), float("-inf")))
+
+
+def _nonnegative(nodes: Sequence[Node]) -> set[Node]:
+    """The values that no rounding can take below 0, such as a mean of squares plus a norm's `eps`."""
+    found: set[Node] = set()
+    for node in nodes:
+        op, operands = _op(node), node.operands
+        if constant_under(node) is not None:
+            holds = (literal(node) or 0) >= 0
+        elif op == "mul" and operands[0] is operands[1]:
+            holds = True
+        else:
+            holds = op in _NEVER_NEGATIVE or (op in _KEEPS_SIGN and bool(operands) and found.issuperset(operands))
+        if holds:
+            found.add(node)
+    return found
+
+
+def carried_over(rounding: Mapping[Node, Rounding], new: Mapping[Node, Node]) -> dict[Node, Rounding]:
+    """The same choices, for the nodes that a rewrite has put in the old ones' places."""
+    return {new[node]: choice for node, choice in rounding.items() if node in new and _op(new[node]) == _op(node)}
