@@ -177,6 +177,7 @@ with stand_in(), topsc.backend("triton"):
     assert len(list(folder.iterdir())) == 1
 
 
+@pytest.mark.interpreter
 def test_eight_threads_compile_once_while_others_interpret(compiles):
     def work(number):
         x = torch.full((8,), float(number))

@@ -4,6 +4,7 @@ The interpreter goes first. It serves the tests that watch its accesses, and it 
 a device assertion would fail every later test of the process.
 """
 
+import threading
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
@@ -14,6 +15,8 @@ import triton
 from topsc.runtime import machines
 from topsc.runtime.programs import Job
 from topsc.runtime.ready import Launched, Ready
+
+_one_driver = threading.RLock()  # the active driver is the whole process's
 
 
 class Unwatched(Launched):
@@ -27,7 +30,7 @@ class Mirrored(Ready):
     """
 
     def __init__(self, job, device, driving):
-        with driving():
+        with _one_driver, driving():
             machine = machines.machine_for("triton", device)
             target = replace(machines.interpreter.target, warp_size=machine.target.warp_size)
             plan = job.program.plan(job.values, target)
@@ -50,7 +53,7 @@ class Mirrored(Ready):
         with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
             copies = [None if tensor is None else mirror(tensor) for tensor in tensors]
             self.local(tensors, floats)
-            with self.driving():
+            with _one_driver, self.driving():
                 results = self.remote(copies, floats)
             for slot, result in zip(self.results, results, strict=True):
                 if self.inputs <= slot < len(buffers):
