@@ -1,10 +1,12 @@
 """Which of the three backends runs a call."""
 
 import os
-import threading
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from topsc.grammar.errors import TopsError
+from topsc.runtime.private_threads import borrowed_choice, choice, lend_choice, recall_choice
 
 NAMES = ("triton", "interpret", "torch")
 VARIABLE = "TOPSC_BACKEND"
@@ -12,14 +14,6 @@ VARIABLE = "TOPSC_BACKEND"
 
 class BackendError(TopsError, RuntimeError):
     """A backend that cannot run this call on this machine."""
-
-
-class _Choice(threading.local):
-    name: str | None = None
-    outer: tuple[str | None, ...] = ()
-
-
-choice = _Choice()
 
 
 def _checked(name: str, what: str) -> str:
@@ -41,15 +35,26 @@ class backend:
     def __enter__(self) -> None:
         choice.outer = (*choice.outer, choice.name)
         choice.name = self.name
+        if not is_dynamo_compiling():
+            lend_choice()
 
     def __exit__(self, *_: Any) -> None:
         choice.name = choice.outer[-1]
         choice.outer = choice.outer[:-1]
+        if not (choice.outer or is_dynamo_compiling()):
+            recall_choice()
 
 
 def chosen() -> str | None:
     """The backend that the user asked for, if any."""
-    if choice.name is not None:
-        return choice.name
+    if name := choice.name or borrowed_choice():
+        return name
     name = os.environ.get(VARIABLE)
     return _checked(name, VARIABLE) if name else None
+
+
+def __getattr__(name: str) -> str | None:
+    """`borrowed` is `borrowed_choice()` in a form that Dynamo can guard on: it cannot trace the call."""
+    if name != "borrowed":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return borrowed_choice()

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from topsc.runtime.backends import VARIABLE, choice
+from topsc.runtime.backends import VARIABLE
 from topsc.runtime.installed import has_triton
+from topsc.runtime.private_threads import borrowed_choice, choice, lenders
 
 
 def find(path: str, fallback: Any = None) -> Any:
@@ -178,7 +179,8 @@ def device_restorer(driver: Any) -> Callable[[int], Any]:
 
 def surroundings() -> tuple[Any, ...]:
     """All but its arguments that decides what an eager call does."""
-    return choice.name, backend_variable(), torch.is_grad_enabled(), is_deterministic(), active_driver()
+    name = choice.name or (borrowed_choice() if lenders else None)
+    return name, backend_variable(), torch.is_grad_enabled(), is_deterministic(), active_driver()
 
 
 def is_observed() -> bool:
