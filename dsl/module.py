@@ -33,6 +33,19 @@ class Module:
         self.ops: dict[str, Spec] = {}
         self.imported: dict[str, Spec] = {}
 
+    def files(self) -> list[Module]:
+        """This module and those that it imports, at any depth: each once, and after all of its own imports."""
+        found: dict[Module, None] = {}
+
+        def visit(module: Module) -> None:
+            if module not in found:
+                for imported in module.imports.values():
+                    visit(imported)
+                found[module] = None
+
+        visit(self)
+        return list(found)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return from_source, (self.source, self.imports)
 

@@ -93,7 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _discard_output() -> None:
     """Python flushes once more at exit, and would print that failure too."""
     try:
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

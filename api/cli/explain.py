@@ -8,7 +8,7 @@ import sys
 
 from topsc.cli import calls, chips, terminal
 from topsc.cli.errors import UsageError
-from topsc.cli.files import write_atomically
+from topsc.cli.files import refuse_specs, write_atomically, write_to_stdout
 from topsc.grammar.errors import printable
 
 
@@ -26,9 +26,12 @@ def run(options: argparse.Namespace) -> int:
 
     if options.html == "-" and options.json:
         raise UsageError("--json and --html - cannot both have standard output")
-    examples = calls.frozen(calls.examples(options, large=True), options.no_grad)
-    if options.html not in (None, "-") and not options.force and _holds_something_else(options.html, page.MARK):
-        raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
+    module = calls.load(options.file)
+    examples = calls.frozen(calls.examples(options, large=True, module=module), options.no_grad)
+    if options.html not in (None, "-"):
+        refuse_specs(options.html, options.file, module)
+        if not options.force and _holds_something_else(options.html, page.MARK):
+            raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
     subjects = []
     with chips.compiling_for(options.arch, is_optional=True) as compiled:
         for example in examples:
@@ -42,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     if options.html is not None:
         html = page.render(os.path.basename(examples[0].spec.span.source.name), subjects)
         if options.html == "-":
-            sys.stdout.buffer.write(html.encode())
+            write_to_stdout(html)
         else:
             write_atomically(options.html, html)
             print(printable(f"wrote {options.html}"), file=sys.stderr)

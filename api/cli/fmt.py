@@ -2,12 +2,11 @@
 
 import argparse
 import codecs
-import sys
 from pathlib import Path
 
 from topsc.cli import calls, errors
 from topsc.cli.errors import UsageError
-from topsc.cli.files import write_atomically
+from topsc.cli.files import write_atomically, write_to_stdout
 from topsc.grammar.errors import SpecError, TopsError, printable
 from topsc.grammar.formatter import format_source
 
@@ -37,7 +36,7 @@ def _format(file: str, check: bool) -> int:
         text = text.replace("\n", "\r\n")
     changes = text.encode() != data.removeprefix(codecs.BOM_UTF8)
     if file == calls.STDIN and not check:
-        sys.stdout.buffer.write(text.encode())
+        write_to_stdout(text)
     elif changes:
         if not check:
             write_atomically(file, text)

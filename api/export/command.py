@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
 from topsc.cli import calls, files
 from topsc.cli.errors import UsageError
 from topsc.codegen.target import TARGETS
+from topsc.dsl.module import Module
 from topsc.export.module import MARKER, write_module
 from topsc.export.requests import read_requests
 
@@ -38,26 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     path = None if options.output == "-" else options.output
-    if path is not None:
-        _refuse_strangers(path, options)
-    text = write_module(read_requests(options), options.arch)
-    if path is not None:
-        _refuse_strangers(path, options)  # again, since a file may have appeared meanwhile
-        files.write_atomically(path, text)
-    elif hasattr(sys.stdout, "buffer"):  # Python reads source as UTF-8, whatever the terminal's encoding
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
-    else:
-        sys.stdout.write(text)
+    module = calls.load(options.file)
+    if path is None:
+        files.write_to_stdout(write_module(read_requests(options, module), options.arch))
+        return 0
+    _refuse_strangers(path, options, module)
+    text = write_module(read_requests(options, module), options.arch)
+    _refuse_strangers(path, options, module)  # again, since a file may have appeared meanwhile
+    files.write_atomically(path, text)
     return 0
 
 
-def _refuse_strangers(path: str, options: argparse.Namespace) -> None:
-    if not os.path.isfile(path):
-        return
-    if os.path.isfile(options.file) and os.path.samefile(path, options.file):
-        raise UsageError(f"{path} is the spec itself\nhint: give the module another name, such as kernels.py")
-    if not options.force:
+def _refuse_strangers(path: str, options: argparse.Namespace, module: Module) -> None:
+    files.refuse_specs(path, options.file, module)
+    if os.path.isfile(path) and not options.force:
         with open(path, "rb") as file:
             start = file.read(len(MARKER))
         if start and start != MARKER.encode():

@@ -15,8 +15,7 @@ from topsc.export import ranks
 from topsc.export.kinds import Request, fixed_parameters
 
 
-def read_requests(options: argparse.Namespace) -> list[Request]:
-    module = calls.load(options.file)
+def read_requests(options: argparse.Namespace, module: Module) -> list[Request]:
     examples = calls.examples(options, large=True, module=module)
     specs = [example.spec for example in examples]
     for words in options.also:
