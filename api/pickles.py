@@ -7,6 +7,7 @@ in such a pickle is `topsc._unpickle`.
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import topsc
 from topsc.dsl.module import Module, from_source
@@ -18,20 +19,17 @@ FORMAT = 1
 File = tuple[str, str, int, tuple[tuple[str, int], ...]]
 """Its name, its text, its first line's number, and for each import the path as written and an earlier file's place."""
 
+_checked: WeakValueDictionary[tuple[Source, tuple[tuple[str, Module], ...]], Module] = WeakValueDictionary()
+"""Each op's pickle holds its whole file, which is checked once for all the ops that are in use together."""
+
 
 def reduced(module: Module, op: str | None) -> tuple[Any, ...]:
     """What `__reduce__` gives for one op of the module, or for all."""
     files: list[File] = []
-    places: dict[Module, int] = {}
-
-    def place(each: Module) -> int:
-        if each not in places:
-            imports = tuple((path, place(imported)) for path, imported in each.imports.items())
-            places[each] = len(files)
-            files.append((each.source.name, each.source.text, each.source.first_line, imports))
-        return places[each]
-
-    place(module)
+    places = {each: place for place, each in enumerate(module.files())}
+    for each in places:
+        imports = tuple((path, places[imported]) for path, imported in each.imports.items())
+        files.append((each.source.name, each.source.text, each.source.first_line, imports))
     return topsc._unpickle, (FORMAT, tuple(files), op)
 
 
@@ -47,5 +45,8 @@ def restored(version: int, *contents: Any) -> Any:
     files, op = contents
     modules: list[Module] = []
     for name, text, first_line, imports in files:
-        modules.append(from_source(Source(name, text, first_line), {path: modules[place] for path, place in imports}))
+        source, imported = Source(name, text, first_line), tuple((path, modules[place]) for path, place in imports)
+        if (module := _checked.get((source, imported))) is None:
+            module = _checked[source, imported] = from_source(source, dict(imported))
+        modules.append(module)
     return Ops(modules[-1]) if op is None else Op(modules[-1].ops[op])
