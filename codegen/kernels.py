@@ -25,11 +25,18 @@ WIDTH = 120
 
 @dataclass(frozen=True)
 class Table:
-    """The bytes of a table that are read for each program that has work, and those read in any case."""
+    """A first id of `width` bytes and a row of `bytes_each` for each program. The ids are searched `fan` at a time."""
 
     programs: tuple[Size, ...]
     bytes_each: int
-    bytes_always: int
+    width: int
+    fan: int
+
+    def bytes_read(self, busy: list[int]) -> int:
+        """Each program that has work reads the head of every run of ids, the whole of its own run, and its row."""
+        ids = range(len(self.programs))
+        runs = (ids[start : start + self.fan] for start in {row - row % self.fan for row in busy})
+        return len(busy) * self.bytes_each + len(set(ids[:: self.fan]).union(*runs)) * self.width if busy else 0
 
 
 @dataclass
@@ -137,11 +144,10 @@ class _Assembler:
         if pointers:
             self.made[addresses] = PointerTable(addresses, tuple(a.values[row] for row in rows for a in pointers))
         width = 8 if wide else 4
-        self.kernel.tables.append(Table(tuple(programs), width * len(sizes) + 8 * len(pointers), width * len(programs)))
+        step = max(32, 1 << -(-(len(programs) - 1).bit_length() // 2))
+        self.kernel.tables.append(Table(tuple(programs), width * len(sizes) + 8 * len(pointers), width, step))
         count = self.integer(ZERO + len(programs), "pieces")
-        fan = self.parameter(
-            Argument("block", "FAN", (max(32, 1 << -(-(len(programs) - 1).bit_length() // 2)),)), 0, "FAN"
-        )
+        fan = self.parameter(Argument("block", "FAN", (step,)), 0, "FAN")
         own, tries, piece, row = take("own"), take("tries"), take("piece"), take("entry")
 
         def passed(step: str) -> str:

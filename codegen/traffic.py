@@ -190,6 +190,5 @@ class Traffic:
         for tensor, accesses in reads.items():
             read += counter.distinct(tensor, self.memory.strides(tensor), list(accesses)) * held_as(tensor).itemsize
         for table in self.tables:
-            busy = sum(counter.number(programs) > 0 for programs in table.programs)
-            read += busy * table.bytes_each + table.bytes_always * bool(busy)
+            read += table.bytes_read([row for row, count in enumerate(table.programs) if counter.number(count) > 0])
         return Cost(read, written, flops)
