@@ -6,11 +6,11 @@ that would remove one instead.
 
 from __future__ import annotations
 
-from collections.abc import Container, Generator, Mapping
+from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import dataclass
 
 from topsc.codegen.indices import ORIGIN, Choice, Guard, Index, Lookup, Place, Var, compare, index_of
-from topsc.codegen.ranges import Partition, Ranges, unroll
+from topsc.codegen.ranges import Partition, Ranges, row_major, unroll
 from topsc.codegen.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert
 from topsc.dsl.algebra import constant_under
 from topsc.dsl.dtypes import DType
@@ -69,8 +69,15 @@ def rotation(node: Concat) -> Node | None:
 class Lowering:
     """Lowers each node once for each place. Reductions, scatters and `stored` nodes are loaded, not looked into."""
 
-    def __init__(self, facts: Facts, stored: Container[Node], origins: Mapping[Node, Origin]) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        stored: Container[Node],
+        origins: Mapping[Node, Origin],
+        strides: Callable[[Node], tuple[Size, ...]] = lambda node: row_major(node.shape),
+    ) -> None:
         self.facts = facts
+        self.strides = strides
         self.stored = stored
         self.node_origins = origins
         self.origins: dict[Scalar, Origin] = {}
@@ -110,6 +117,14 @@ class Lowering:
         index = index_of(Lookup(convert(position, DType.i64), extent, guard))
         return index, guard if self.facts.at_most(1, extent) else (*guard, compare("<", index, extent))
 
+    def _checking(self, position: Index, value: Scalar) -> Scalar:
+        """A kernel checks an index where it uses it. If all rows are alike no address does, so a select must."""
+        for load in value.loads:
+            for index, stride in zip(load.place, self.strides(load.tensor), strict=True):
+                if stride != 0 and position.lookups[0] in index.lookups:
+                    return value
+        return _select(Holds((compare(">=", position, ZERO),), DType.bool), value, value)
+
     def _name(self, node: Node, value: Scalar) -> None:
         origin, known = self.node_origins.get(node), self.origins.get(value)
         if origin is not None and not isinstance(node, Input) and (known is None or (origin.name and not known.name)):
@@ -146,7 +161,7 @@ class Lowering:
                 return (yield x, replaced(place, axis, place[axis] * step + start), guard)
             case Take(x, index, axis):
                 position, guard = self.lookup((yield index, place, guard), x.shape[axis], guard)
-                return (yield x, replaced(place, axis, position), guard)
+                return self._checking(position, (yield x, replaced(place, axis, position), guard))
             case Concat():
                 return (yield from self._concat(node, place, guard))
             case Pad():

@@ -72,7 +72,7 @@ class _Planner:
         self.scratch: list[Buffer] = []
         self.names = Names()
         self.origins = with_inherited_names(graph)
-        self.lowering = Lowering(facts, stored, self.origins)
+        self.lowering = Lowering(facts, stored, self.origins, memory.strides)
         nodes = graph.nodes()
         parts = sum(len(node.parts) for node in nodes if isinstance(node, Concat) and len(node.parts) > FEW_PARTS)
         self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts)
