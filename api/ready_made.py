@@ -1,19 +1,53 @@
 """The join, cut and shape builtins as functions of tensors. Each runs a small spec of `ready_made.tops`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from topsc.dsl.module import load_file
 from topsc.grammar.errors import ShapeError
-from topsc.loading import load
+from topsc.grammar.limits import LIST_LENGTH
+from topsc.runtime.operators import Operator
 
 Ints = Sequence[int] | Tensor
 
-_ops = load(Path(__file__).with_suffix(".tops"))
+# Saved programs find these ops by their names and the digest of the file, so neither may change.
+_specs = load_file(Path(__file__).with_suffix(".tops")).ops
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
+_EXCERPT = re.compile(r"\n.*: note: in this expression\n.*\n *\^ ?(.*)")
+
+
+class _Behind(Operator):
+    """The op behind a function. Its errors have that function's name, and show no line of the spec."""
+
+    def __init__(self, function: str, op: str) -> None:
+        super().__init__(_specs[op])
+        self._name = function
+
+    def call_checked(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable = None) -> Any:
+        try:
+            return super().call_checked(args, kwargs, key)
+        except ShapeError as error:
+            text = _EXCERPT.sub(lambda found: found[1] and f"\n    {found[1]}", str(error))
+            error.args = (re.sub(rf"^{self.spec.name}\b|\bconcat(?= inputs)", self._name, text),)
+            raise
+
+
+_JOINS = ("concat", "stack", "concat1d", "concat2d", "concat3d", "concat4d", "depth_concat")
+_joins = {function: _Behind(function, "concatenate") for function in _JOINS}
+_split_sizes = {function: _Behind(function, "split_sizes") for function in ("split", "depth_split")}
+_split_parts = _Behind("split", "split_parts")
+_split_axis = _Behind("split", "split_axis")
+_unbind = _Behind("unbind", "split_axis")
+_split_by_lengths = _Behind("split_by_lengths", "split_lengths")
+_shape = _Behind("shape", "shape_of")
+_reduced_shape = _Behind("reduced_shape", "reduce_shape")
+_split_info = _Behind("split_info", "concat_sizes")
+_concat_offsets = _Behind("concat_offsets", "concat_starts")
 
 
 def concat(
@@ -29,7 +63,10 @@ def concat(
     `order="NCHW"` or `"NHWC"` names the channel axis instead. One tensor comes back as it is. As in PyTorch, an input
     of shape `(0,)` joins with any rank.
     """
-    axis = _axis("concat", axis, order)
+    return _join("concat", xs, _axis("concat", axis, order), add_axis, out)
+
+
+def _join(function: str, xs: Sequence[Tensor], axis: int, add_axis: bool = False, out: Tensor | None = None) -> Tensor:
     if not add_axis and _are_tensors(xs) and isinstance(axis, int):
         model = xs[0]
         for x in xs:
@@ -42,12 +79,12 @@ def concat(
         if rank > 1 and -rank <= axis < rank:
             nothing = [0 if index == axis % rank else size for index, size in enumerate(model.shape)]
             xs = [x.view(nothing) if x.ndim == 1 and x.shape[0] == 0 else x for x in xs]
-    return _ops.concatenate(xs, axis, add_axis, out=out)
+    return _joins[function](xs, axis, add_axis, out=out)
 
 
 def stack(xs: Sequence[Tensor], axis: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Joins tensors of one shape along a new axis."""
-    return concat(xs, axis, True, out=out)
+    return _join("stack", xs, _axis("stack", axis, None), True, out)
 
 
 def concat1d(xs: Sequence[Tensor]) -> Tensor:
@@ -72,7 +109,7 @@ def concat4d(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def depth_concat(xs: Sequence[Tensor], order: str = "NCHW") -> Tensor:
     """Joins tensors along their channels: axis 1 for `"NCHW"`, the last for `"NHWC"`."""
-    return concat(xs, order=order)
+    return _join("depth_concat", xs, _axis("depth_concat", None, order))
 
 
 def split(
@@ -98,51 +135,51 @@ def split(
     if sizes is not None and parts is not None:
         raise ShapeError("split: give sizes or parts, not both")
     if sizes is not None:
-        return _ops.split_sizes(x, sizes, axis, add_axis, out=out)
+        return _split_sizes["split"](x, sizes, axis, add_axis, out=out)
     if parts is not None:
-        return _ops.split_parts(x, parts, axis, add_axis, out=out)
+        return _split_parts(x, parts, axis, add_axis, out=out)
     if not add_axis:
         raise ShapeError("split: give a list of sizes, or parts=K")
-    return _ops.split_axis(x, axis, out=out)
+    return _split_axis(x, axis, out=out)
 
 
 def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
     """The dense slices of `x` along `axis`, each without that axis."""
-    return _ops.split_axis(x, axis)
+    return _unbind(x, axis)
 
 
 def split_by_lengths(
     x: Tensor, lengths: Ints, parts: int, axis: int | None = None, *, order: str | None = None
 ) -> list[Tensor]:
     """Groups `lengths` into `parts` equal runs, and cuts `x` so that part `k` is as long as the sum of run `k`."""
-    return _ops.split_lengths(x, lengths, parts, _axis("split_by_lengths", axis, order))
+    return _split_by_lengths(x, lengths, parts, _axis("split_by_lengths", axis, order))
 
 
 def depth_split(x: Tensor, sizes: Ints, order: str = "NCHW") -> list[Tensor]:
     """Cuts `x` along its channels: axis 1 for `"NCHW"`, the last for `"NHWC"`."""
-    return split(x, sizes, order=order)
+    return _split_sizes["depth_split"](x, sizes, _axis("depth_split", None, order), False)
 
 
 def shape(x: Tensor) -> Tensor:
     """The shape of `x`, as a CPU int32 tensor."""
-    return _ops.shape_of(x)
+    return _shape(x)
 
 
 def reduced_shape(x: Tensor | Sequence[int], axis: int | Ints | None = None) -> Tensor:
     """The shape of a tensor, or a list of sizes, with 1 at each `axis` (all by default), as a CPU int32 tensor."""
     sizes = x.shape if isinstance(x, Tensor) else x
     axes = list(range(len(sizes))) if axis is None else [axis] if isinstance(axis, Integral) else axis
-    return _ops.reduce_shape(sizes, axes)
+    return _reduced_shape(sizes, axes)
 
 
 def split_info(xs: Sequence[Tensor], axis: int = 0, add_axis: bool = False) -> Tensor:
     """The sizes with which `split` undoes `concat(xs, axis, add_axis)`, as a CPU int32 tensor."""
-    return _ops.concat_sizes(xs, axis, add_axis)
+    return _split_info(xs, axis, add_axis)
 
 
 def concat_offsets(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Where each tensor starts in `concat(xs, axis)`, as a CPU int32 tensor."""
-    return _ops.concat_starts(xs, axis)
+    return _concat_offsets(xs, axis)
 
 
 def _axis(op: str, axis: int | None, order: str | None) -> int:
@@ -157,7 +194,7 @@ def _axis(op: str, axis: int | None, order: str | None) -> int:
 
 def _are_tensors(xs: Any) -> bool:
     """Anything else goes to the op as it is, which says what is wrong with it."""
-    return isinstance(xs, (list, tuple)) and len(xs) > 0 and all([isinstance(x, Tensor) for x in xs])
+    return isinstance(xs, (list, tuple)) and 0 < len(xs) <= LIST_LENGTH and all([isinstance(x, Tensor) for x in xs])
 
 
 def _concat_ranked(rank: int, xs: Sequence[Tensor], axis: int) -> Tensor:
@@ -166,4 +203,5 @@ def _concat_ranked(rank: int, xs: Sequence[Tensor], axis: int) -> Tensor:
             raise ShapeError(
                 f"concat{rank}d: xs[{index}] must have rank {rank}, but has rank {x.ndim}: {list(x.shape)}"
             )
-    return concat(xs, axis)
+    function = f"concat{rank}d"
+    return _join(function, xs, _axis(function, axis, None))

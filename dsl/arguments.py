@@ -11,6 +11,12 @@ from topsc.dsl.values import Mistake, count
 from topsc.grammar import syntax
 
 
+def starts_with_a_list(callee: Builtin | Definition) -> bool:
+    if isinstance(callee, Builtin):
+        return [formal.name for formal in callee.formals[:1]] == ["xs"]
+    return [parameter.kind for parameter in callee.signature.parameters[:1]] == ["list"]
+
+
 def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Expression]:
     """The expression for each parameter that is given one. Those for a `*` are numbered."""
     if isinstance(callee, Builtin):

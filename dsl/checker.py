@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ _CONSTANTS: dict[str, Value] = {"inf": math.inf, "nan": math.nan, **DTYPE_NAMES}
 _TOO_MANY_STEPS = "the size of the ops up to here, with calls inlined and comprehensions unrolled,"
 _STEPS_FOR_A_CALL = 16
 _ITEMS_FOR_A_STEP = 16
+_LONGEST_HINT = 200
 
 
 def tensors_in(values: Iterable[Value]) -> list[Node]:
@@ -400,7 +402,11 @@ class Checker:
         callee = self._callee(node.function)
         if callee is None:
             return UNKNOWN
-        given = arguments.pair(node, callee)
+        try:
+            given = arguments.pair(node, callee)
+        except Mistake as mistake:
+            self._hint_at_a_list(mistake, node, callee)
+            raise
         values = {name: self.evaluate(argument) for name, argument in given.items()}
         self.context.steps += _STEPS_FOR_A_CALL // (4 if isinstance(callee, Builtin) else 1)
         try:
@@ -412,6 +418,7 @@ class Checker:
         except Mistake as mistake:
             if mistake.argument in given:
                 mistake.span = _item_span(given[mistake.argument], mistake.item)
+            self._hint_at_a_list(mistake, node, callee)
             raise
         self._claim(values.values())
         try:
@@ -423,6 +430,20 @@ class Checker:
                 mistake.notes.insert(0, (f"inside {callee.name}, which is called above", mistake.span))
             mistake.span, mistake.spelling = node.span, False
             raise
+
+    def _hint_at_a_list(self, mistake: Mistake, node: syntax.Call, callee: Builtin | Definition) -> None:
+        """For a call that failed because its tensors are given one by one, as in `concat(x, y)`."""
+        loose: list[Value] = []
+        with suppress(Mistake):
+            for argument in node.arguments if arguments.starts_with_a_list(callee) and not mistake.fatal else ():
+                value = None if isinstance(argument, syntax.Keyword) else self.evaluate(argument)
+                if not (is_tensor(value) or value is UNKNOWN):
+                    break
+                loose.append(value)
+        if len(loose) > 1 and (is_tensor(loose[0]) or mistake.spelling):
+            texts = [_one_line(argument) for argument in node.arguments]
+            call = ", ".join([f"[{', '.join(texts[: len(loose)])}]", *texts[len(loose) :]])
+            mistake.hint = f"put the tensors in one list: {callee.name}({call[:_LONGEST_HINT]})"
 
 
 def _one_line(node: syntax.Expression) -> str:

@@ -15,6 +15,7 @@ from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts, Relation, at_most
 from topsc.dsl.graph import COMPARISONS, Input, Map, Node, Origin, Take, topological
 from topsc.dsl.reals import Number
+from topsc.dsl.settings import USUAL, Settings
 from topsc.dsl.sizes import ZERO, Atom, Shape, Size, Symbol, Values, size, symbol
 from topsc.dsl.values import (
     UNKNOWN,
@@ -45,7 +46,9 @@ class Condition:
 
 
 class Context:
-    def __init__(self, values: Values | None = None) -> None:
+    def __init__(self, values: Values | None = None, settings: Settings = USUAL) -> None:
+        self.settings = settings
+        self.read_default_float = False
         self.facts = None if values is None else Facts(values)
         self.conditions: dict[Test, Condition] = {}
         self.real_guards: dict[RealRelation, None] = {}
@@ -77,6 +80,11 @@ class Context:
     @property
     def static(self) -> bool:
         return self.facts is None
+
+    def default_float(self) -> DType:
+        """The graph of a call that asks for it serves only calls under the same default."""
+        self.read_default_float = True
+        return self.settings.default_float
 
     # Equal sizes
 

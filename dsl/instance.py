@@ -61,13 +61,17 @@ class Results:
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """An op's graph for all calls of one `Binding.key` that keep `guards`. A bad one breaks a condition."""
+    """An op's graph for all calls of one `Binding.key` that keep `guards`. A bad one breaks a condition.
+
+    It serves only calls under the default dtype `default_float`, unless that is None.
+    """
 
     graph: Graph
     sources: tuple[InputSource, ...]
     results: Results
     conditions: tuple[Condition, ...]
     guards: tuple[Test, ...]
+    default_float: DType | None = None
 
     def serves(self, values: Values) -> bool:
         memo: dict[Any, int] = {}
@@ -120,7 +124,8 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
     )
     results = Results(tuple(items), isinstance(value, tuple))
     guards: tuple[Test, ...] = (*context.facts.guards, *context.real_guards)
-    return Instance(graph, tuple(sources.values()), results, tuple(context.conditions.values()), guards)
+    default_float = context.settings.default_float if context.read_default_float else None
+    return Instance(graph, tuple(sources.values()), results, tuple(context.conditions.values()), guards, default_float)
 
 
 def _fresh(wish: str, taken: set[str], suffix: str = "_") -> str:

@@ -127,7 +127,7 @@ def function(context: Context, name: str, value: Value) -> Value:
     if not isinstance(x, Node):
         return scalars.function(context, name, x)
     if name in FLOAT_ONLY:
-        x = floating(x)
+        x = floating(context, x)
     elif x.dtype is DType.bool and name == "neg":
         context.refuse_dtype([x], Mistake("a bool tensor cannot be negated", "write ~mask"))
     elif x.dtype is DType.bool or (x.dtype.is_integer and name in ("floor", "detach")):
@@ -135,8 +135,8 @@ def function(context: Context, name: str, value: Value) -> Value:
     return Map(name, (x,), x.dtype)
 
 
-def floating(x: Node) -> Node:
-    return x if x.dtype.is_float else nodes.promote(x, DType.f32)
+def floating(context: Context, x: Node) -> Node:
+    return x if x.dtype.is_float else nodes.promote(x, context.default_float())
 
 
 def operand(context: Context, value: Value) -> Node | Number:
@@ -150,11 +150,14 @@ def operand(context: Context, value: Value) -> Node | Number:
 def common_dtype(context: Context, operands: Sequence[Node | Number]) -> DType:
     tensors = [x for x in operands if isinstance(x, Node)]
     dtypes = {x.dtype for x in tensors}
+    if len(dtypes) == 1 and tensors[0].dtype.is_float:
+        return tensors[0].dtype
     if len(dtypes) > 1 and (small := dtypes & {DType.f8e4m3, DType.f8e5m2}):
         first = min(small, key=str)
         message = f"{first} does not promote with {min(dtypes - {first}, key=str)}"
         context.refuse_dtype(tensors, Mistake(message, "cast the float8 tensor first"))
-    return result_type(operands)
+    dtype = result_type(operands)
+    return context.default_float() if dtype.is_float and not any(each.is_float for each in dtypes) else dtype
 
 
 def common_shape(context: Context, operands: Sequence[Node | Number], labels: Sequence[str] = _SIDES) -> Shape:
@@ -207,7 +210,7 @@ def _on_tensors(context: Context, op: str, a: Node | Number, b: Node | Number) -
     name, shape, dtype = _PRIMITIVES[op], common_shape(context, (a, b)), common_dtype(context, (a, b))
     tensors = [x for x in (a, b) if isinstance(x, Node)]
     if name == "div" and not dtype.is_float:
-        dtype = DType.f32
+        dtype = context.default_float()
     elif name in BITWISE and dtype.is_float:
         hint = "comparisons need parentheses here: (x > 0) & (y > 0)"
         context.refuse_dtype(tensors, Mistake(f"{op} needs bools or ints, but got {dtype}", hint), DType.bool)

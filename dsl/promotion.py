@@ -68,7 +68,10 @@ def scalar_dtype(value: Number) -> DType:
 
 
 def result_type(operands: Sequence[Node | Number]) -> DType:
-    """Tensors with axes decide. 0-d tensors, and after them numbers, count only if of a higher kind."""
+    """Tensors with axes decide. 0-d tensors, and after them numbers, count only if of a higher kind.
+
+    A float number counts as f32, which stands for the default dtype.
+    """
     tiers: tuple[list[DType], ...] = ([], [], [])
     for operand in operands:
         if isinstance(operand, Node):

@@ -6,7 +6,8 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from topsc.dsl.context import Condition, Context
 from topsc.dsl.definition import Definition
 from topsc.dsl.dtypes import DType
 from topsc.dsl.instance import InputSource, Instance, Result, Results, instantiate
+from topsc.dsl.settings import USUAL, Settings
 from topsc.dsl.signature import Parameter
 from topsc.dsl.sizes import Values
 from topsc.dsl.values import Mistake
@@ -42,12 +44,14 @@ class Call:
 class Spec:
     """One checked op. It is pickled and copied by way of its module's text."""
 
-    def __init__(self, definition: Definition, report: static.Report, module: Module) -> None:
+    def __init__(self, definition: Definition, report: static.Report, module: Module, settings: Settings = USUAL) -> None:
         self.definition, self.module, self._report = definition, module, report
         self.name, self.doc, self.span = definition.name, definition.op.doc, definition.op.span
         self.parameters = definition.signature.parameters
         self._instances: OrderedDict[Any, tuple[Instance, ...]] = OrderedDict()
         self._lock = threading.Lock()
+        self.settings = settings
+        self._others: dict[Settings, Spec] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _op_of, (self.module, self.name)
@@ -95,6 +99,14 @@ class Spec:
         tensors = [parameter for parameter in self.parameters if parameter.kind in ("tensor", "list")]
         return f"{self._header(tensors)}, from {os.path.basename(self.span.source.name)}:{self.span.line}"
 
+    def under(self, settings: Settings) -> Spec:
+        """The same op, whose calls are bound under these settings."""
+        if settings == self.settings:
+            return self
+        if settings not in self._others:
+            self._others.setdefault(settings, Spec(self.definition, self._report, self.module, settings))
+        return self._others[settings]
+
     def bind(self, arguments: Mapping[str, Any]) -> Call:
         """The graph and the numbers for these arguments, which are plain data; or a ShapeError."""
         binding = Binding(self.name, self.definition.signature, arguments)
@@ -117,11 +129,15 @@ class Spec:
         return Call(instance, binding.values)
 
     def _instantiate(self, binding: Binding) -> Instance:
-        context = Context(binding.values)
+        context = Context(binding.values, self.settings)
         try:
             with static.within_the_stack(self.span):
                 return instantiate(context, self.definition, binding, self._title)
         except Mistake as mistake:
+            if context.read_default_float and (default := self.settings.default_float) is not DType.f32:
+                with suppress(ShapeError):  # an op may insist on f32, as by a declared result, and loading agreed
+                    in_f32 = self.under(replace(self.settings, default_float=DType.f32))
+                    return replace(in_f32._instantiate(binding), default_float=default)
             origin = binding.provenance(sorted(name.name for name in context.mentioned), said=mistake.message)
             lines = [f"{self.name}: {mistake.message}" + (f" ({origin})" if origin else "")]
             lines += [f"{mistake.span}: note: in this expression"] if mistake.span else []

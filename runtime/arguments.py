@@ -11,6 +11,7 @@ from torch import Tensor
 
 from topsc.dsl.dtypes import DType
 from topsc.dsl.spec import Parameter, Spec, TensorType
+from topsc.grammar import limits
 from topsc.grammar.errors import ShapeError
 from topsc.runtime.dtypes import DTYPES, TORCH_DTYPES
 
@@ -86,6 +87,9 @@ def _checked(op: str, parameter: Parameter, value: Any) -> Any:
     name = parameter.name
     if value is None and parameter.has_default and parameter.default is None:
         return None
+    is_list = isinstance(value, (list, tuple, range)) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim == 1)
+    if is_list and parameter.kind in ("list", "ints") and len(value) > limits.LIST_LENGTH:
+        raise ShapeError(f"{op}: {name} has {len(value):,} items, past the limit of {limits.LIST_LENGTH:,}")
     match parameter.kind, value:
         case "tensor", _:
             return _tensor(op, name, value)

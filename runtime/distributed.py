@@ -36,7 +36,7 @@ def call(operator: Operator, given: dict[str, Any], out: list[Any] | None) -> An
     if not (private.is_plain_eager() and all(isinstance(t, DTensor) for t in every)):
         return _Call(operator, given, out)(tensors, out)
     placed = [(t.shape, t.dtype, t.device, t.requires_grad, t.device_mesh, t.placements) for t in every]
-    key = (operator, key, out is None, *map(float.hex, floats), *placed)
+    key = (operator, key, torch.get_default_dtype(), out is None, *map(float.hex, floats), *placed)
     return (_calls.get(key) or _calls.keep(key, _Call(operator, given, out)))(tensors, out)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from topsc.dsl.spec import Spec
+from topsc.grammar.limits import LIST_LENGTH
 from topsc.runtime import arguments, private
 
 Reader = Callable[..., tuple[Hashable, list[Tensor], list[float]]]
@@ -73,8 +74,8 @@ def _as_float(value: Any) -> float:
 
 
 def _sequence(value: Any) -> Any:
-    if not isinstance(value, (list, tuple, range)):
-        raise TypeError  # an iterator must not be used up
+    if not isinstance(value, (list, tuple, range)) or len(value) > LIST_LENGTH:
+        raise TypeError  # an iterator must not be used up, nor a list read that will be refused
     return value
 
 

@@ -13,6 +13,7 @@ from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Graph
 from topsc.dsl.module import Module
 from topsc.dsl.rewrites import simplify
+from topsc.dsl.settings import USUAL, Settings
 from topsc.dsl.spec import Instance, Spec, TensorType
 from topsc.grammar.errors import TopsError
 from topsc.runtime import derivatives
@@ -31,10 +32,11 @@ class Family:
         self.operator: Any = None
         self._programs: Bounded[Graph, Program] = Bounded(_INSTANCES)
 
-    def program(self, instance: Instance, arguments: Mapping[str, Any]) -> Program:
+    def program(self, instance: Instance, arguments: Mapping[str, Any], settings: Settings = USUAL) -> Program:
         """The program of the instance that these plain arguments were bound to."""
         if (program := self._programs.get(instance.graph)) is None:
-            recipe = ((self.token, {name: _encoded(value) for name, value in arguments.items()}),)
+            encoded = {name: _encoded(value) for name, value in arguments.items()}
+            recipe = ((self.token, encoded, settings.default_float.name, settings.always_draws),)
             program = self._programs.keep(
                 instance.graph, Program(simplify(instance.graph), recipe, written=instance.graph)
             )
@@ -67,9 +69,10 @@ def loaded(token: str) -> Family:
 
 
 def follow(recipe: Sequence[Any]) -> Program:
-    (token, encoded), *steps = recipe
+    (token, encoded, *named), *steps = recipe
+    settings = Settings(DType[named[0]], named[1]) if named else Settings(always_draws=True)
     root, arguments = loaded(token), {name: _decoded(value) for name, value in encoded.items()}
-    made: Any = root.program(root.spec.bind(arguments).instance, arguments)
+    made: Any = root.program(root.spec.under(settings).bind(arguments).instance, arguments, settings)
     for step in steps:
         match step:
             case ["writing"]:

@@ -269,6 +269,8 @@ class _Frame:
             if axis.or_one and axis.size is not None:
                 op = "==" if axis.size.evaluate(kind.values) == extent else "!="
                 tests.append(f"{text} {op} {self.block.size(axis.size)}")
+        if default := kind.instance.default_float:
+            tests.append(f"{names.builtin('torch')}.get_default_dtype() == {names.literal(default)}")
         return tests + [self.block.test(guard) for guard in kind.instance.guards]
 
     def _require(self, block: Block, failure: str, message: str, symbols: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from topsc.dsl import reals
 from topsc.dsl.binding import Binding
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Relation
+from topsc.dsl.settings import DEFAULT_FLOATS, Settings
 from topsc.dsl.sizes import Size, Values
 from topsc.dsl.spec import Instance, Parameter, Spec, TensorType
 from topsc.dsl.values import Test
@@ -74,7 +75,7 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
 
     def add(request: Request, arguments: Mapping[str, Any], frozen: frozenset[str], tuned: bool) -> None:
         for kind in _widened(request, arguments, frozen):
-            key = (_key(kind.spec, kind.arguments), kind.flattening, kind.floats, kind.frozen)
+            key = (_key(kind.spec, kind.arguments), kind.flattening, kind.floats, kind.frozen, kind.instance.default_float)
             known = kinds.setdefault(key, kind)
             if tuned and (tuning := Tuning(kind.values, request.orders)) not in known.tunings:
                 known.tunings.append(tuning)
@@ -85,6 +86,11 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
     for request in requests:
         for arguments in _neighbourhood(request.spec, request.arguments):
             add(request, arguments, frozenset(), tuned=False)
+    for default in DEFAULT_FLOATS[1:] if any(kind.instance.default_float for kind in kinds.values()) else ():
+        for request in requests:
+            spec = request.spec.under(Settings(default))
+            for arguments in _neighbourhood(spec, request.arguments):
+                add(replace(request, spec=spec), arguments, frozenset(), tuned=False)
     first, *others = kinds.values()
     for kind in others:
         kind.traits = tuple(dict.fromkeys(_traits(kind, first)))[:_MOST_TRAITS]
@@ -92,6 +98,8 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
 
 
 def _traits(kind: Kind, first: Kind) -> Iterator[str]:
+    if kind.instance.default_float not in (None, DType.f32):
+        yield f"under_{kind.instance.default_float}"
     for name, value in kind.arguments.items():
         other = first.arguments[name]
         if (value is None) != (other is None):

@@ -106,6 +106,14 @@ def uniform(context: Context, seed: Operand, counter: Operand) -> Node:
     return Map("uniform", tuple(arguments), DType.f32)
 
 
+def _is_at(context: Context, p: Number, end: int) -> bool:
+    """Whether a probability leaves nothing to chance at this call."""
+    if isinstance(p, int | float) or context.settings.always_draws:
+        return p == end
+    test = scalars.compare(context, "==", p, end)
+    return test if isinstance(test, bool) else context.ask(test, guess=False)
+
+
 @builtin
 def dropout(context: Context, x: Node, p: Number, training: bool = True) -> Value:
     """All the dropouts of an op share one seed, and each takes its own run of counters."""
@@ -116,10 +124,12 @@ def dropout(context: Context, x: Node, p: Number, training: bool = True) -> Valu
             raise mistake
         if isinstance(test, RealRelation):
             context.require(test, "it is a probability", lambda mistake=mistake: mistake)  # type: ignore[misc]
-    if not training or p == 0:
+    if not training or _is_at(context, p, 0):
         return x
     if not x.dtype.is_float:
         context.refuse_dtype([x], Mistake(f"dropout needs floats, but {context.name(x)} is {x.dtype}", argument="x"))
+    if _is_at(context, p, 1) and not context.settings.always_draws:
+        return operators.where(context, False, x, 0)
     counter = nodes.positions(x.shape)
     if context.random_numbers != 0:
         counter = Map("add", (counter, nodes.constant(context.random_numbers, DType.i64, x.shape)), DType.i64)

@@ -77,14 +77,14 @@ def _peak(context: Context, x: Node, axes: tuple[int, ...]) -> Node:
 
 
 def _sumexp(context: Context, x: Node, axes: tuple[int, ...]) -> Node:
-    x = operators.floating(x)
+    x = operators.floating(context, x)
     if axes:
         return Reduce("sumexp", x, axes)
     return operators.function(context, "exp", operators.binary(context, "-", x, _peak(context, x, axes)))
 
 
 def _logsumexp(context: Context, x: Node, axes: tuple[int, ...]) -> Node:
-    x = operators.floating(x)
+    x = operators.floating(context, x)
     if not axes:
         return x
     logarithm = operators.function(context, "log", _sumexp(context, x, axes))
