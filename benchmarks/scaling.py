@@ -93,6 +93,7 @@ TOO_LARGE = {
     "a file of 3 MB": "# padding\n" * 300_000,
     "100,000 statements": _op("x: [N]", ["x = -x"] * 100_000),
     "100,000 nested brackets": _returning("(" * 100_000 + "x" + ")" * 100_000),
+    "a list of 700,000 names": _returning(f"[{'x,' * 700_000}]"),
     "5,000 minus signs": _returning("-" * 5_000 + "x"),
     "range(10**9)": _returning("[x for i in range(10**9)]"),
     "10**10**10": _returning("x * 10**10**10"),
@@ -104,6 +105,15 @@ TOO_LARGE = {
     "a size that is squared forty times": _doubling("N + 1", "a * a", "arange(a)"),
     "a rank of 40": _doubling("x", "a[None]", "a"),
 }
+
+AT_THE_LIMIT = {
+    "tensors all the way to the limit on expressions": _op(
+        "x: [N]", [f"a = [x * {k}.5 + i for i in range(500)]" for k in range(100)]
+    ),
+    "calls all the way to that limit": _op("x: [..., D]", ["x = layer_norm(x)"] * 5_000),
+    "a list of 99,000 names": _returning(f"[{'x,' * 99_000}]"),
+}
+"""Specs that show to be too large only when nearly all the work that the limits allow has been done."""
 
 
 def on_meta(argument: Any) -> Any:
@@ -143,7 +153,7 @@ def refusal(text: str) -> topsc.SpecError:
 
 
 def _refusal_row(name: str) -> str:
-    _, seconds, megabytes = _cost(lambda: refusal(TOO_LARGE[name]))
+    _, seconds, megabytes = _cost(lambda: refusal((TOO_LARGE | AT_THE_LIMIT)[name]))
     return f"| {name} | {seconds:.2f} | {megabytes:.0f} |"
 
 
@@ -166,7 +176,7 @@ def main() -> None:
             for n in GROWING[name][1]:
                 _print_apart(_growth_row, name, n, options.triton)
         print("\n| refused | s | MB |\n" + "| --- " * 3 + "|")
-        for name in filter(lambda name: options.words in name, TOO_LARGE):
+        for name in filter(lambda name: options.words in name, TOO_LARGE | AT_THE_LIMIT):
             _print_apart(_refusal_row, name)
 
 

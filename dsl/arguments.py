@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from inspect import Parameter as Formal
 
 from topsc.dsl import hints
@@ -17,8 +18,9 @@ def starts_with_a_list(callee: Builtin | Definition) -> bool:
     return [parameter.kind for parameter in callee.signature.parameters[:1]] == ["list"]
 
 
-def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Expression]:
-    """The expression for each parameter that is given one. Those for a `*` are numbered."""
+@lru_cache(maxsize=256)
+def _formals(callee: Builtin | Definition) -> tuple[list[str], list[str], list[str], list[int]]:
+    """The parameters that can be given by place, those that can by name, those that must be given, and all kinds."""
     if isinstance(callee, Builtin):
         kinds = {formal.name: formal.kind for formal in callee.formals}
         needed = [f.name for f in callee.formals if f.default is f.empty and f.kind is f.POSITIONAL_OR_KEYWORD]
@@ -27,6 +29,12 @@ def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Ex
         needed = [parameter.name for parameter in callee.signature.parameters if not parameter.has_default]
     positional = [name for name, kind in kinds.items() if kind is Formal.POSITIONAL_OR_KEYWORD]
     named = [name for name, kind in kinds.items() if kind in (Formal.POSITIONAL_OR_KEYWORD, Formal.KEYWORD_ONLY)]
+    return positional, named, needed, list(kinds.values())
+
+
+def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Expression]:
+    """The expression for each parameter that is given one. Those for a `*` are numbered."""
+    positional, named, needed, kinds = _formals(callee)
 
     def wrong(message: str, node: syntax.Expression, hint: str | None = None) -> Mistake:
         return Mistake(message, hint or f"it is {callee.name}({', '.join(named)})", span=node.span, spelling=True)
@@ -39,13 +47,13 @@ def pair(call: syntax.Call, callee: Builtin | Definition) -> dict[str, syntax.Ex
             after_keyword = True
             if argument.name in paired:
                 raise wrong(f"{callee.name} is given {argument.name} twice", argument)
-            if argument.name not in named and Formal.VAR_KEYWORD not in kinds.values():
+            if argument.name not in named and Formal.VAR_KEYWORD not in kinds:
                 hint = hints.for_keyword(argument.name, named)
                 raise wrong(f"{callee.name} has no parameter {argument.name}", argument, hint)
             paired[argument.name] = argument.value
         elif after_keyword:
             raise wrong("an argument without a name cannot follow one with a name", argument)
-        elif Formal.VAR_POSITIONAL in kinds.values():
+        elif Formal.VAR_POSITIONAL in kinds:
             paired[str(position)] = argument
         elif position < len(positional):
             paired[positional[position]] = argument

@@ -48,7 +48,7 @@ def tensors_in(values: Iterable[Value]) -> list[Node]:
     pending, seen = list(values), set()
     while pending:
         value = pending.pop()
-        if isinstance(value, list | tuple) and id(value) not in seen:
+        if isinstance(value, (list, tuple)) and id(value) not in seen:
             seen.add(id(value))
             pending += value
         elif is_tensor(value):
@@ -177,15 +177,8 @@ class Checker:
             raise too_large("the nesting of expressions and calls", limits.DEPTH, node.span)
         self.depth += 1
         try:
-            match node:
-                case syntax.Call():
-                    value = self._call(node, names_on_left)
-                case syntax.Parentheses():
-                    value = self.evaluate(node.inner, names_on_left)
-                case syntax.Conditional():
-                    value = self._conditional(node, names_on_left)
-                case _:
-                    value = _RULES[type(node)](self, node)
+            rule = _RULES.get(type(node))
+            value = rule(self, node) if rule else _RULES_OF_ASSIGNED[type(node)](self, node, names_on_left)
             if isinstance(value, list) and not isinstance(node, syntax.Name):
                 self.context.steps += len(value) // _ITEMS_FOR_A_STEP
             return value
@@ -196,6 +189,9 @@ class Checker:
             raise
         finally:
             self.depth -= 1
+
+    def _parentheses(self, node: syntax.Parentheses, names_on_left: int | None) -> Value:
+        return self.evaluate(node.inner, names_on_left)
 
     def _known_names(self) -> list[str]:
         return [*self.scope, *self.visible, *(name for name in BUILTINS if name[0] != "_"), *_CONSTANTS]
@@ -470,3 +466,9 @@ _RULES: dict[type, Callable[[Checker, Any], Value]] = {
     syntax.Index: Checker._index,
     syntax.Comprehension: Checker._comprehension,
 }
+_RULES_OF_ASSIGNED: dict[type, Callable[[Checker, Any, int | None], Value]] = {
+    syntax.Call: Checker._call,
+    syntax.Parentheses: Checker._parentheses,
+    syntax.Conditional: Checker._conditional,
+}
+"""For the expressions whose value may depend on how many names it is assigned to."""

@@ -251,9 +251,11 @@ class Context:
 
     def claim(self, roots: Sequence[Node], span: Span | None) -> None:
         """Records the statement that made the nodes which have no origin yet."""
-        origin = Origin(None, span)
-        for node in topological(roots, self.origins.__contains__):
-            self.origins.setdefault(node, origin)
+        origin, pending = Origin(None, span), list(roots)
+        while pending:
+            if (node := pending.pop()) not in self.origins:
+                self.origins[node] = origin
+                pending += node.operands
 
     def name(self, node: Node, otherwise: str = "the tensor") -> str:
         return self.names.get(node, otherwise)

@@ -24,6 +24,9 @@ class Relation:
 
     def decided(self) -> bool | None:
         """The answer, where the forms alone give it."""
+        left, right = self.left.constant, self.right.constant
+        if left is not None and right is not None:
+            return left <= right if self.op == "<=" else (left == right) == (self.op == "==")
         gap = self.right - self.left
         if self.op == "<=":
             return True if gap.is_nonnegative else False if gap.is_negative else None

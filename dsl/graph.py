@@ -10,6 +10,7 @@ when it is stored.
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,13 +52,15 @@ class Interned(type):
         super().__init__(name, bases, namespace)
         dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
         cls._instances: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+        types = [str(each.type) for each in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        cls._holds_a_number = any(word in text for text in types for word in ("Number", "float", "bool", "Any"))
 
     def __call__(cls, *fields: Any) -> Any:
         # 0.0 and -0.0, or 1 and True, are equal keys but different values, and NaN equals nothing.
-        key = tuple([repr(f) if type(f) is float or type(f) is bool else f for f in fields])
+        key = tuple([repr(f) if type(f) in (float, bool) else f for f in fields]) if cls._holds_a_number else fields
         instance = cls._instances.get(key)
         if instance is None:
-            made = super().__call__(*fields)
+            made = type.__call__(cls, *fields)
             with Interned._lock:
                 instance = cls._instances.setdefault(key, made)
         return instance
@@ -72,8 +75,8 @@ class Node(metaclass=Interned):
         self.shape: Shape
         self.dtype: DType
         self.operands: tuple[Node, ...]
-        operands, shape, dtype = self._infer()
-        self.__dict__.update(operands=operands, shape=shape, dtype=dtype)
+        own = self.__dict__
+        own["operands"], own["shape"], own["dtype"] = self._infer()
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
         raise NotImplementedError
@@ -260,7 +263,7 @@ def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda nod
             seen.add(node)
             stack.append((node, True))
             if not stop(node):
-                stack.extend((operand, False) for operand in reversed(node.operands))
+                stack += [(operand, False) for operand in node.operands[::-1] if operand not in seen]
     return order
 
 

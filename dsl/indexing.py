@@ -87,6 +87,8 @@ def _of_tensor(context: Context, x: Node, items: list[Value]) -> Value:
 
 def _position(context: Context, bound: Size, extent: Size) -> Size:
     """Where a bound lies; a negative one counts from the end."""
+    if bound.constant is not None:
+        return bound if bound.constant >= 0 else bound + extent
     looks_negative = bool(bound.terms) and all(c < 0 for _, c in bound.terms)
     return bound if context.ask(at_most(0, bound), guess=not looks_negative) else bound + extent
 
@@ -106,18 +108,18 @@ def _element(context: Context, x: Node, axis: int, item: Size) -> Size:
     return position
 
 
+def _step(context: Context, step: Size) -> Size:
+    def explain() -> Mistake:
+        return Mistake(f"a slice's step must be positive, but is {context.show(step)}", "use flip(x, axis) to reverse")
+
+    context.require(at_most(1, step), "the step is positive", explain)
+    return context.extent(step, "the step")
+
+
 def _slice(context: Context, x: Node, axis: int, item: slice) -> tuple[Size, Size, Size]:
     """The start, the number of elements and the step."""
     whole = x.shape[axis]
-    step = ONE if item.step is None else size(item.step)
-    context.require(
-        at_most(1, step),
-        "the step is positive",
-        lambda: Mistake(
-            f"a slice's step must be positive, but is {context.show(step)}", "use flip(x, axis) to reverse"
-        ),
-    )
-    context.extent(step, "the step")
+    step = ONE if item.step is None else _step(context, size(item.step))
     start = ZERO if item.start is None else _position(context, size(item.start), whole)
     stop = whole if item.stop is None else _position(context, size(item.stop), whole)
 
@@ -126,7 +128,7 @@ def _slice(context: Context, x: Node, axis: int, item: slice) -> tuple[Size, Siz
         return Mistake(f"slice {text} is out of range for {_axis_text(context, x, axis)}", _RANGE_HINT)
 
     # The start may pass the stop by less than a step, so that x[1::2] of an empty axis is empty.
-    for low, high in [(ZERO, start), (stop, whole), (start, stop + step - 1)] + [(ZERO, stop)] * (step != 1):
+    for low, high in [(ZERO, start), (stop, whole), (start, stop + (step - 1))] + [(ZERO, stop)] * (step != 1):
         context.require(at_most(low, high), "the slice is in range", explain)
     for bound in (start, stop):
         if bound.as_symbol:

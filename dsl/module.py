@@ -12,6 +12,7 @@ from typing import Any
 from topsc.dsl import signature, static
 from topsc.dsl.builtins import BUILTINS
 from topsc.dsl.checker import Checker
+from topsc.dsl.collector import collector_paused
 from topsc.dsl.context import Context
 from topsc.dsl.definition import Definition
 from topsc.dsl.spec import Spec
@@ -64,6 +65,7 @@ def load_file(path: str | os.PathLike[str]) -> Module:
     return _Loader().load_file(os.fspath(path))
 
 
+@collector_paused()
 def from_source(source: Source, imports: Mapping[str, Module]) -> Module:
     """`imports` has the module for each path that the source imports, so no file is read."""
     return _check(parse(source), imports, [], lost_import=False)
@@ -94,6 +96,7 @@ class _Loader:
             raise outcome
         return outcome
 
+    @collector_paused()
     def load(self, source: Source, folder: str) -> Module:
         problems: list[Diagnostic] = []
         file = parse_leniently(source, problems)

@@ -39,8 +39,12 @@ def expand(x: Node, shape: Shape) -> Node:
     """Adds leading axes, and repeats those of literal size 1. Any other axis is taken to be equal already."""
     if x.shape == shape:
         return x
-    x = reshape(x, (ONE,) * (len(shape) - len(x.shape)) + x.shape)
-    return Broadcast(x, shape) if any(a == 1 and b != 1 for a, b in zip(x.shape, shape, strict=True)) else x
+    if len(x.shape) != len(shape):
+        x = reshape(x, (ONE,) * (len(shape) - len(x.shape)) + x.shape)
+    for a, b in zip(x.shape, shape, strict=True):
+        if a.constant == 1 and b.constant != 1:
+            return Broadcast(x, shape)
+    return x
 
 
 def cut(x: Node, axis: int, start: Size | int, extent: Size | int, step: Size | int = 1) -> Node:
@@ -66,7 +70,7 @@ def constant(value: Number, dtype: DType, shape: Shape = ()) -> Node:
     """The number as a tensor, converted as a cast would, except that a float is not rounded."""
     value = plain(value) if isinstance(value, Size) else value
     node: Node
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         node = Constant(_converted(value, dtype), dtype)
     elif dtype.is_float or (dtype is DType.i64 and isinstance(value, Size)):
         node = Constant(value, dtype)

@@ -35,6 +35,7 @@ _PRIMITIVES = {
     **{"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"},
 }
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+_PLAIN_ON_FLOATS = frozenset(["+", "-", "*", "/", "maximum", "minimum"])
 _SIDES = ("the left side", "the right side")
 
 
@@ -42,6 +43,8 @@ def binary(context: Context, op: str, a: Value, b: Value) -> Value:
     """`a op b`, where `op` is an operator's text, "maximum" or "minimum"."""
     if a is UNKNOWN or b is UNKNOWN:
         return UNKNOWN
+    if op in _PLAIN_ON_FLOATS and (made := _plain_on_floats(op, a, b)):
+        return made
     if is_number(a) and is_number(b):
         is_comparison = _PRIMITIVES[op] in COMPARISONS
         return scalars.compare(context, op, a, b) if is_comparison else scalars.binary(context, op, a, b)
@@ -64,6 +67,19 @@ def binary(context: Context, op: str, a: Value, b: Value) -> Value:
     elif isinstance(a, list | tuple) or isinstance(b, list | tuple):
         hint = "take the items one by one: `a, b = ...`, or [f(x) for x in xs]"
     raise Mistake(f"{op} cannot be applied to {kind_of(a)} and {kind_of(b)}", hint)
+
+
+def _plain_on_floats(op: str, a: Value, b: Value) -> Node | None:
+    """Most operators of a spec: a float tensor with one of its own type or a literal, which leaves nothing to check."""
+    x = a if isinstance(a, Node) else b
+    if not (isinstance(x, Node) and x.dtype.is_float):
+        return None
+    other = b if x is a else a
+    if type(other) in (int, float):
+        other = nodes.constant(other, x.dtype, x.shape)
+    elif not (isinstance(other, Node) and other.dtype is x.dtype and other.shape == x.shape):
+        return None
+    return Map(_PRIMITIVES[op], (x, other) if x is a else (other, x), x.dtype)
 
 
 def limit_length(length: int) -> None:
@@ -92,6 +108,8 @@ def contains(context: Context, items: Value, wanted: Value) -> bool:
 
 def truth(context: Context, value: Value) -> bool:
     """What `if`, `and`, `or` and `not` make of a value."""
+    if type(value) in (bool, int):
+        return bool(value)
     if value is UNKNOWN or isinstance(value, UnknownList):
         raise Undecided
     if is_tensor(value):

@@ -16,6 +16,7 @@ from topsc.dsl.values import COMPARE, Mistake, RealRelation, Test, Value, is_int
 from topsc.grammar import limits
 
 _BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
+_ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _RING: dict[str, Callable[[Size, Size], Size]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -29,10 +30,12 @@ _SIZE_NESTING = 64
 
 def number(context: Context, value: Value) -> Number:
     """The value, with a comparison of sizes decided."""
-    return context.ask(value) if isinstance(value, Relation | RealRelation) else value
+    return context.ask(value) if isinstance(value, (Relation, RealRelation)) else value
 
 
 def binary(context: Context, op: str, a: Value, b: Value) -> Value:
+    if type(a) is type(b) is int and op in _ON_INTS and abs(result := _ON_INTS[op](a, b)) <= limits.INTEGER:
+        return result
     a, b = number(context, a), number(context, b)
     if op in _BITWISE:
         if not all(isinstance(side, int | Size) for side in (a, b)):

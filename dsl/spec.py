@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from topsc.dsl import examples, implications, static
 from topsc.dsl.binding import Binding, TensorType
+from topsc.dsl.collector import collector_paused
 from topsc.dsl.context import Condition, Context
 from topsc.dsl.definition import Definition
 from topsc.dsl.dtypes import DType
@@ -44,7 +45,9 @@ class Call:
 class Spec:
     """One checked op. It is pickled and copied by way of its module's text."""
 
-    def __init__(self, definition: Definition, report: static.Report, module: Module, settings: Settings = USUAL) -> None:
+    def __init__(
+        self, definition: Definition, report: static.Report, module: Module, settings: Settings = USUAL
+    ) -> None:
         self.definition, self.module, self._report = definition, module, report
         self.name, self.doc, self.span = definition.name, definition.op.doc, definition.op.span
         self.parameters = definition.signature.parameters
@@ -128,6 +131,7 @@ class Spec:
                 self._instances.popitem(last=False)
         return Call(instance, binding.values)
 
+    @collector_paused()
     def _instantiate(self, binding: Binding) -> Instance:
         context = Context(binding.values, self.settings)
         try:

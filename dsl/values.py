@@ -131,16 +131,21 @@ def too_large(what: str, limit: int, span: Span | None = None) -> Mistake:
     return Mistake(f"{what} is past the limit of {limit:,}", span=span, fatal=True)
 
 
+# A union that is written inside a function is built at each call, which takes longer than the test.
+_NUMBERS = (int, float, Size, FloatSymbol, Formula, Relation, RealRelation)
+_TENSORS = (Node, Placed)
+
+
 def is_integer(value: Value) -> bool:
     return type(value) is int or isinstance(value, Size)
 
 
 def is_number(value: Value) -> bool:
-    return isinstance(value, int | float | Size | FloatSymbol | Formula | Relation | RealRelation)
+    return isinstance(value, _NUMBERS)
 
 
 def is_tensor(value: Value) -> bool:
-    return isinstance(value, Node | Placed)
+    return isinstance(value, _TENSORS)
 
 
 def plain(size: Size) -> int | Size:

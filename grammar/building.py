@@ -26,21 +26,20 @@ _BASES = {"0x": 16, "0b": 2}
 
 
 def _span(first: Any, last: Any) -> Span:
-    start, end = (getattr(part, "span", None) or part.value.span for part in (first, last))
-    return Span(start.source, start.start, end.end)
+    return Span(first.span.source, first.span.start, last.span.end)
 
 
 def _nodes(parts: Parts) -> tuple[Any, ...]:
-    return tuple(part for part in parts if not isinstance(part, str))
+    return tuple([part for part in parts if not isinstance(part, Word)])
 
 
-def _name(token: Any) -> syntax.Name:
-    return syntax.Name(token.value.span, token.value.text)
+def _name(token: Word) -> syntax.Name:
+    return syntax.Name(token.span, token.text)
 
 
 def _run(kind: type[syntax.Run]) -> Any:
     def build(self: Builder, parts: Parts) -> syntax.Run:
-        operators = tuple(syntax.Operator(token.value.span, token.value.text) for token in parts[1::2])
+        operators = tuple(syntax.Operator(token.span, token.text) for token in parts[1::2])
         return kind(_span(parts[0], parts[-1]), tuple(parts[::2]), operators)
 
     return build
@@ -56,7 +55,7 @@ def _number(word: Word) -> int | float:
 
 
 class Builder(Transformer):
-    """Each method gets all of its rule's parts: nodes, and Lark tokens whose `value` is a `Word`."""
+    """Each method gets all of its rule's parts: nodes and words."""
 
     disjunction = conjunction = _run(syntax.Logic)
     comparison = _run(syntax.Comparison)
@@ -66,7 +65,7 @@ class Builder(Transformer):
         return _nodes(parts)
 
     def import_(self, parts: Parts) -> syntax.Import:
-        return syntax.Import(_span(*parts), parts[1].value.text[1:-1])
+        return syntax.Import(_span(*parts), parts[1].text[1:-1])
 
     def op(self, parts: Parts) -> syntax.Op:
         return syntax.Op(
@@ -79,7 +78,7 @@ class Builder(Transformer):
 
     def parameter(self, parts: Parts) -> syntax.Parameter:
         default = parts[4] if len(parts) > 3 else None
-        return syntax.Parameter(_span(parts[0], parts[-1]), parts[0].value.text, parts[2], default)
+        return syntax.Parameter(_span(parts[0], parts[-1]), parts[0].text, parts[2], default)
 
     def assign(self, parts: Parts) -> syntax.Assign:
         return syntax.Assign(_span(parts[0], parts[-1]), parts[-1], parts[0])
@@ -94,7 +93,7 @@ class Builder(Transformer):
         return syntax.Targets(_span(parts[0], parts[-1]), _nodes(parts))
 
     def require(self, parts: Parts) -> syntax.Require:
-        message = parts[3].value.text[1:-1] if len(parts) > 2 else None
+        message = parts[3].text[1:-1] if len(parts) > 2 else None
         return syntax.Require(_span(parts[0], parts[-1]), parts[1], message)
 
     def return_(self, parts: Parts) -> syntax.Return:
@@ -107,7 +106,7 @@ class Builder(Transformer):
         return syntax.Conditional(_span(parts[0], parts[-1]), *parts[::2])
 
     def unary(self, parts: Parts) -> syntax.Unary:
-        return syntax.Unary(_span(*parts), parts[0].value.text, parts[1])
+        return syntax.Unary(_span(*parts), parts[0].text, parts[1])
 
     def call(self, parts: Parts) -> syntax.Call:
         return syntax.Call(_span(parts[0], parts[-1]), parts[0], _nodes(parts[1:]))
@@ -116,16 +115,16 @@ class Builder(Transformer):
         return syntax.Index(_span(parts[0], parts[-1]), parts[0], _nodes(parts[1:]))
 
     def attribute(self, parts: Parts) -> syntax.Attribute:
-        return syntax.Attribute(_span(parts[0], parts[-1]), parts[0], parts[2].value.text)
+        return syntax.Attribute(_span(parts[0], parts[-1]), parts[0], parts[2].text)
 
     def keyword(self, parts: Parts) -> syntax.Keyword:
-        return syntax.Keyword(_span(parts[0], parts[-1]), parts[0].value.text, parts[2])
+        return syntax.Keyword(_span(parts[0], parts[-1]), parts[0].text, parts[2])
 
     def slice(self, parts: Parts) -> syntax.Slice:
         bounds: builtins.list[Any] = [None, None, None]
         colons = 0
         for part in parts:
-            if isinstance(part, str):
+            if isinstance(part, Word):
                 colons += 1
             else:
                 bounds[colons] = part
@@ -135,13 +134,13 @@ class Builder(Transformer):
         return _name(parts[0])
 
     def literal(self, parts: Parts) -> syntax.Literal:
-        word = parts[0].value
+        word = parts[0]
         if word.kind == "NUMBER":
             return syntax.Literal(word.span, _number(word))
         return syntax.Literal(word.span, word.text[1:-1] if word.kind == "STRING" else CONSTANTS.get(word.text, ...))
 
     def broken(self, parts: Parts) -> syntax.Broken:
-        return syntax.Broken(parts[0].value.span)
+        return syntax.Broken(parts[0].span)
 
     def parentheses(self, parts: Parts) -> syntax.Expression:
         span = _span(parts[0], parts[-1])

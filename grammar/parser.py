@@ -11,6 +11,7 @@ from typing import Any
 import lark
 
 from topsc.grammar import limits, syntax
+from topsc.grammar.automaton import Automaton
 from topsc.grammar.building import Builder, Word
 from topsc.grammar.errors import Diagnostic, SpecError
 from topsc.grammar.explaining import explain
@@ -47,8 +48,7 @@ def parse_leniently(source: Source, problems: list[Diagnostic]) -> syntax.File:
 
 
 @cache
-def _grammar() -> tuple[lark.Lark, dict[str, str]]:
-    """The parser, and Lark's name for each keyword and mark."""
+def _automaton() -> Automaton:
     text = Path(__file__).with_name("tops.lark").read_text(encoding="utf-8")
     parser = lark.Lark(
         text,
@@ -59,23 +59,13 @@ def _grammar() -> tuple[lark.Lark, dict[str, str]]:
         keep_all_tokens=True,
         maybe_placeholders=False,
     )
-    return parser, {terminal.pattern.value: terminal.name for terminal in parser.terminals}
+    return Automaton(parser)
 
 
 def _feed(tokens: list[Token], source: Source) -> tuple[Any, ...] | int:
     """The items that the tokens make, or the place of the first token that does not fit."""
-    parser, names = _grammar()
-    state = parser.parse_interactive("")
-    position = 0
-    try:
-        for kind, text, start, end in tokens:
-            token = lark.Token(names.get(kind, kind), text)
-            token.value = Word(kind, text, Span(source, start, end))
-            state.feed_token(token)
-            position += 1
-        return state.feed_token(lark.Token("$END", ""))
-    except lark.UnexpectedToken:
-        return position
+    words = (Word(kind, text, Span(source, start, end)) for kind, text, start, end in tokens)
+    return _automaton().run(words, Word("$END", "", Span(source, len(source.text), len(source.text))))
 
 
 def _parse_item(tokens: list[Token], source: Source, problems: list[Diagnostic]) -> tuple[Any, ...] | None:
@@ -136,7 +126,7 @@ def _limit_depth(op: syntax.Op) -> None:
     # A tree is never deeper than its text is long.
     level = [root for root in roots if root and root.span.end - root.span.start > limits.DEPTH]
     for _ in range(limits.DEPTH):
-        level = [child for node in level for child in node.children()]
+        level = [child for node in level if type(node) is not syntax.Name for child in node.children()]
     if level:
         message = f"the expression is nested deeper than the limit of {limits.DEPTH}"
         raise SpecError(Diagnostic(message, level[0].span, "give the inner parts names"))

@@ -13,11 +13,14 @@ from topsc.grammar.source import Source, Span
 class Expression:
     span: Span
 
-    def children(self) -> Iterator[Expression]:
+    def children(self) -> list[Expression]:
+        found: list[Expression] = []
         for field in self.__dict__.values():
-            for item in field if isinstance(field, tuple) else (field,):
-                if isinstance(item, Expression):
-                    yield item
+            if isinstance(field, Expression):
+                found.append(field)
+            elif isinstance(field, tuple):
+                found += [item for item in field if isinstance(item, Expression)]
+        return found
 
     def walk(self) -> Iterator[Expression]:
         """This node and all beneath it, in the order of the text."""
@@ -25,7 +28,8 @@ class Expression:
         while pending:
             node = pending.pop()
             yield node
-            pending.extend(reversed(list(node.children())))
+            if type(node) not in (Name, Literal):
+                pending += node.children()[::-1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -16,6 +14,7 @@ from torch import Tensor
 from topsc.codegen import layouts, planner
 from topsc.codegen.plan import Plan, address_name, stride_name
 from topsc.codegen.target import Target
+from topsc.dsl.collector import collector_paused
 from topsc.dsl.facts import Facts, Relation, all_hold
 from topsc.dsl.graph import Graph
 from topsc.dsl.sizes import Values
@@ -36,18 +35,6 @@ _LAYOUT = re.compile(r"\.(address|stride\(\d+\))$")
 _lock = threading.RLock()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning keeps most of what it makes, and each full collection that this sets off walks all of PyTorch's heap."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Guarded(list[tuple[tuple[Relation, ...], Any]]):
     """Things that were made from a call's facts, each with the guards under which it serves again; latest first."""
 
@@ -58,7 +45,7 @@ class Guarded(list[tuple[tuple[Relation, ...], Any]]):
                     self.insert(0, self.pop(place))
                     return made
             facts = Facts(values)
-            with _collector_paused():
+            with collector_paused():
                 made = make(facts)
             self.insert(0, (facts.guards, made))
             del self[_PLANS:]

@@ -75,7 +75,8 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
 
     def add(request: Request, arguments: Mapping[str, Any], frozen: frozenset[str], tuned: bool) -> None:
         for kind in _widened(request, arguments, frozen):
-            key = (_key(kind.spec, kind.arguments), kind.flattening, kind.floats, kind.frozen, kind.instance.default_float)
+            default = kind.instance.default_float
+            key = (_key(kind.spec, kind.arguments), kind.flattening, kind.floats, kind.frozen, default)
             known = kinds.setdefault(key, kind)
             if tuned and (tuning := Tuning(kind.values, request.orders)) not in known.tunings:
                 known.tunings.append(tuning)

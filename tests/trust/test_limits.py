@@ -32,6 +32,24 @@ def test_past_a_limit_the_refusal_names_it_and_takes_little_work(name):
     assert calls < MOST_CALLS
 
 
+@pytest.mark.parametrize("name", scaling.AT_THE_LIMIT)
+def test_a_spec_that_runs_up_to_a_limit_is_refused_with_bounded_work(name):
+    error, calls = counted(lambda: scaling.refusal(scaling.AT_THE_LIMIT[name]))
+    assert "limit of" in str(error) and calls < 1.3 * MOST_CALLS
+
+
+def test_a_call_with_too_long_a_list_is_refused_before_its_items_are_read():
+    x = torch.ones(2)
+
+    def refuse():
+        for call in (lambda: topsc.concat([x] * 700_000), lambda: topsc.split(x, range(700_000))):
+            with pytest.raises(topsc.ShapeError, match="700,000 items, past the limit of"):
+                call()
+
+    topsc.concat([x, x])
+    assert counted(refuse)[1] < 10_000
+
+
 def test_many_long_lists_are_refused_before_they_fill_the_memory():
     tracemalloc.start()
     try:
