@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from command_line import SPEC, topsc
 
-from topsc.cli import COMMANDS
+from topsc.cli import COMMANDS, main
 from topsc.cli.errors import UsageError
 from topsc.cli.files import write_atomically
 from topsc.runtime import cache
@@ -202,3 +202,40 @@ def test_a_bad_cache_limit_is_bad_usage(monkeypatch, line):
     outcome = topsc(*line.split())
     assert outcome.status == 2
     assert "TOPSC_CACHE_MB" in outcome.err
+
+
+@pytest.mark.parametrize("command", ["build top.tops --force -o", "explain top.tops --force --html"])
+@pytest.mark.parametrize(
+    "output", ["top.tops", "folder/near.tops", "mlp.tops", "empty.tops", "soft", "hard", "missing/../mlp.tops"]
+)
+def test_no_output_replaces_a_spec_that_was_read(command, output):
+    Path("top.tops").write_text('import "folder/near.tops"\nop more(x: [N]) { return x + 1 }\n')
+    Path("folder/near.tops").write_text('import "../mlp.tops"\nimport "../empty.tops"\n')
+    Path("soft").symlink_to("mlp.tops")
+    Path("hard").hardlink_to("top.tops")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    outcome = topsc(*command.split(), output)
+    assert outcome.status == 2 and re.search("spec|folder does not exist", outcome.err)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_no_output_replaces_the_file_behind_standard_input():
+    with open("mlp.tops") as spec:
+        command = [sys.executable, "-m", "topsc", "build", "-", "-o", "mlp.tops", "--force"]
+        done = subprocess.run(command, stdin=spec, capture_output=True, text=True)
+    assert (done.returncode, "the spec itself" in done.stderr, Path("mlp.tops").read_text()) == (2, True, SPEC)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        *[(line, 2) for line in ("fmt -", "build mlp.tops norm", "explain mlp.tops join --html -")],
+        *[(line, 0) for line in ("check mlp.tops", "fmt mlp.tops", "show mlp.tops norm", "cache info", "run --help")],
+    ],
+)
+def test_a_closed_output_gives_no_traceback(line, status, monkeypatch, capsys):
+    with open("mlp.tops") as spec, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", spec)
+        patch.setattr(sys, "stdout", None)
+        assert main(line.split()) == status
+    assert ("standard output is closed" in capsys.readouterr().err) == bool(status)

@@ -199,3 +199,24 @@ def test_a_mismatch_names_the_input_the_axis_and_both_sizes():
     with pytest.raises(topsc.ShapeError) as caught:
         topsc.concat([torch.ones(2, 13), torch.ones(2, 13), torch.ones(2, 17)])
     assert [word for word in ("[2]", "axis 1", "13", "17") if word not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *[(name, lambda x, y: ([x, y],)) for name in ("concat", "stack", "concat2d", "split_info", "concat_offsets")],
+        ("concat", lambda x, y: (x, y)),
+        ("depth_concat", lambda x, y: ([x, y.T],)),
+        ("split", lambda x, y: (x, [1, 5])),
+        ("depth_split", lambda x, y: (x, [1, 5])),
+        ("split_by_lengths", lambda x, y: (x, [1, 5], 2)),
+        ("unbind", lambda x, y: (x, 2)),
+        ("reduced_shape", lambda x, y: (x, 2)),
+        ("shape", lambda x, y: (3,)),
+    ],
+)
+def test_an_error_names_only_the_function_that_was_called(name, arguments):
+    with pytest.raises(topsc.ShapeError, match=f"^{name}: ") as caught:
+        getattr(topsc, name)(*arguments(torch.zeros(2, 3), torch.zeros(2, 7)))
+    hidden = ("concatenate", "split_sizes", "split_axis", "split_lengths", "shape_of", ".tops", "return", "^")
+    assert not any(word in str(caught.value) for word in hidden)

@@ -3,12 +3,14 @@
 import io
 import pickle
 import pickletools
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import topsc
+from topsc.dsl import static
 
 # Written by topsc 0.1.0, of `(ops, ops.outer)`. Never change it: add a sample for a new format.
 FORMAT_1 = (
@@ -46,3 +48,18 @@ def test_a_module_that_holds_an_op_goes_through_torch_save():
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(topsc.TopsError, match=r"format 2 by a newer topsc.*upgrade topsc"):
         pickle.loads(FORMAT_1.replace(b"(I1\n", b"(I2\n", 1))
+
+
+def test_the_ops_of_one_file_are_checked_once_together_with_its_imports(tmp_path):
+    (tmp_path / "base.tops").write_text("op base(x: [N]) { return 2 * x }")
+    lines = [f"op f{i}(x: [N]) {{ return base(x) + {i} }}" for i in range(9)]
+    (tmp_path / "main.tops").write_text("\n".join(['import "base.tops"', *lines]))
+    ops = topsc.load(tmp_path / "main.tops")
+    with mock.patch.object(static, "check", wraps=static.check) as check:
+        restored = [pickle.loads(pickle.dumps(ops[name])) for name in ops]
+    assert check.call_count == 10 and restored[8](X).tolist() == [8, 10, 12]
+
+
+def test_one_text_with_other_imports_is_another_file():
+    tripled = pickle.loads(FORMAT_1.replace(b"2 * x", b"3 * x"))[1]
+    assert (pickle.loads(FORMAT_1)[1](X).tolist(), tripled(X).tolist()) == ([1, 3, 5], [1, 4, 7])

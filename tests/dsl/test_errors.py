@@ -90,3 +90,20 @@ def test_all_mistakes_come_in_one_run():
 def test_a_requirement_that_only_a_call_can_work_out_is_listed_too():
     spec = load_text("op f(x: [A, B]) { require A == 1 or A == B; return x }").ops["f"]
     assert spec.conditions == ("A == 1 or A == B (required)",)
+
+
+@pytest.mark.parametrize(
+    ("call", "hint"),
+    [
+        ("concat(x, y)", "concat([x, y])"),
+        ("concat(x, y, axis=1)", "concat([x, y], axis=1)"),
+        ("concat(x, -y, 1)", "concat([x, -y], 1)"),
+        ("concat(z, z, axis=1)", "concat([z, z], axis=1)"),
+        ("stack(x, y, x, y)", "stack([x, y, x, y])"),
+        ("own(x, y)", "own([x, y])"),
+    ],
+)
+def test_tensors_that_are_given_one_by_one_get_a_hint_at_a_list(call, hint):
+    with pytest.raises(SpecError) as caught:
+        load_text(f"op own(parts: list) {{ return parts }}\nop f(x: [N, D], y: [N, D], z: tensor) {{ return {call} }}")
+    assert hint in str(caught.value)

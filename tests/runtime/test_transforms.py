@@ -88,3 +88,13 @@ def test_dropout_follows_vmaps_randomness():
 def test_out_under_a_transform_is_an_error():
     with pytest.raises(topsc.ShapeError, match=r"out= does not work under torch\.func"):
         vmap(lambda x: ops.gate(x, torch.ones(3), 1.0, out=torch.empty(2, 3)))(torch.ones(4, 2, 6))
+
+
+@pytest.mark.parametrize("p", [0.0, 1.0])
+def test_a_dropout_that_leaves_nothing_to_chance_draws_nothing(p):
+    op, x = topsc.loads("op f(x: [N], p: float) { return dropout(x, p) }").f, torch.ones(2, 64)
+    assert 0 < op(x[0], 0.5).count_nonzero() < 64
+    state = torch.get_rng_state()
+    assert_close([op(x[0], p), vmap(lambda row: op(row, p))(x)], [x[0] * (1 - p), x * (1 - p)])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert 0 < op(x[0], 0.5).count_nonzero() < 64

@@ -279,3 +279,35 @@ def test_such_names_compile(driver):
     x, names = leaf(3, 4), NAMES[:5]
     scaled = topsc.loads(f"op größe({', '.join(f'{n}: [tl_, 変数]' for n in names)}) {{ return {' * '.join(names)} }}")
     assert_both_passes(scaled["größe"](*[x] * 5), x**5, x)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "x",
+        "x * 2 + x[:1]",
+        "broadcast(x[0], [4, 3])",
+        "full([4, 3], 2.0)",
+        "tile(x[:1], 4, 0)",
+        "broadcast(sum(x, 0), [4, 3]) / 2",
+    ],
+)
+@pytest.mark.parametrize("use", ["{}", "sum({}, 0)"])
+def test_an_index_is_checked_where_all_rows_are_alike(table, use, interpreted):
+    op = topsc.loads(f"op f(x: [V, 3], i: i64[N]) {{ return {use.format(f'take({table}, i)')} }}").f
+    x, good = torch.arange(3.0).expand(4, 3), torch.tensor([0, 3, -4])
+    with topsc.backend("torch"):
+        want = op(x, good)
+    assert_close(op(x, good), want)
+    for bad in (4, -5):
+        with pytest.raises(IndexError):
+            op(x, torch.tensor([0, bad, 1]))
+
+
+def test_an_index_into_an_axis_of_one_is_checked(interpreted):
+    op = topsc.loads("op f(x: [N, D], i: i64[N, K]) { return take_along(sum(x, 1, keepdims=true), i, 1) }").f
+    x = torch.ones(2, 3)
+    assert op(x, torch.tensor([[0, -1], [0, 0]])).tolist() == [[3, 3], [3, 3]]
+    assert "device_assert" in "".join(launch.source for launch in op.inspect(x, x.long()).forward if launch.ptx)
+    with pytest.raises(IndexError):
+        op(x, torch.tensor([[0, 1], [0, 0]]))

@@ -1,9 +1,12 @@
 """What random programs have found, each shrunk to a few lines."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from holding import hold, rand
+from trials import trial
 
 
 def test_a_load_that_is_the_same_along_its_guard_is_broadcast_once():
@@ -85,3 +88,13 @@ def test_sizes_that_happen_to_be_equal_do_not_factor_each_other_for_ever():
 def test_an_empty_tensor_counts_no_bytes_under_a_select():
     body = "(a: [N, K], b: [N, 2*K]) { c = concat([a, b], axis=1); return c + c }"
     hold(body, lambda a, b: 2 * torch.cat([a, b], 1), rand(2, 0), rand(2, 0), pieces=0)
+
+
+@pytest.mark.parametrize("busy", [[0], [69], [3, 40]])
+def test_only_the_part_of_a_table_that_is_searched_is_counted(busy):
+    parts = [rand(2, 3 * (place in busy)) for place in range(70)]
+    hold("(xs: list[B, _]) { return concat(xs, 1) * 2 }", lambda xs: torch.cat(xs, 1) * 2, parts)
+
+
+def test_a_table_of_pieces_that_are_nearly_all_empty_is_counted():
+    assert trial(random.Random(2376), compile_share=0.05)

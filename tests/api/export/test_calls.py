@@ -336,3 +336,14 @@ def test_keep_rank_reads_leading_axes_where_they_lie_and_serves_no_other_rank(ke
     assert torch.autograd.grad(kernels.double(x).sum(), x)[0].stride() == x.stride()
     with pytest.raises(NotImplementedError, match=r"\.\.\. of length 2"):
         kernels.double(x[0])
+
+
+@exported("op scale(i: i64[N], x: [N], by: float) { return i * by, i / 4 * x }", "N=8")
+def test_results_follow_the_default_dtype(kernels):
+    i, x = torch.arange(5), torch.ones(5, dtype=torch.bfloat16)
+    try:
+        for dtype in (torch.float64, torch.float16, torch.bfloat16, torch.float32):
+            torch.set_default_dtype(dtype)
+            torch.testing.assert_close(kernels.scale(i, x, 0.5), (i * 0.5, i / 4 * x))
+    finally:
+        torch.set_default_dtype(torch.float32)
