@@ -227,12 +227,18 @@ class Tiler:
         tiling.blocks[dim] = block
         return block
 
+    def _left(self, tiling: Tiling, dim: Dim, room: int) -> int:
+        """The largest block for a dim with which each sweep that has it stays within `room`."""
+        sweeps = (sweep for sweep in self.body.sweeps if dim in sweep)
+        taken = max(math.prod(tiling.blocks.get(other, 1) for other in sweep if other is not dim) for sweep in sweeps)
+        return max(1, room // taken)
+
     def _set_sweeps(self, tiling: Tiling, room: int) -> int:
         """Gives the row dims that have no block yet what `room` allows, and returns the largest sweep's elements."""
-        for sweep in self.body.sweeps:
+        for sweep in sorted(self.body.sweeps, key=len, reverse=True):
             for dim in reversed(sweep):
                 if dim not in tiling.blocks:
-                    left = max(1, room // math.prod(tiling.blocks.get(other, 1) for other in sweep))
+                    left = self._left(tiling, dim, room)
                     tiling.blocks[dim] = self._set_lane(tiling, dim, left) if dim.lane else left
         return max((math.prod(tiling.blocks[dim] for dim in sweep) for sweep in self.body.sweeps), default=1)
 
@@ -263,7 +269,7 @@ class Tiler:
         for sweep in self.reducing:
             for dim in sweep:
                 if self.body.finishing and (dim.lane or (self.body.spread and not self.outer_lanes)):
-                    tiling.blocks[dim] = max(1, min(room // lanes, self.target.tile // 4))
+                    tiling.blocks[dim] = max(1, min(self._left(tiling, dim, room // lanes), self.target.tile // 4))
         return room // (lanes * self._set_sweeps(tiling, room // lanes))
 
     def _finishing_lanes(self, room: int, sector: int) -> int:

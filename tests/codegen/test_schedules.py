@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from holding import hold, rand
 
+import topsc
+
 LAYER_NORM = "(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }"
 
 
@@ -146,3 +148,10 @@ def test_groups_that_meet_or_straddle_a_join(channels):
     }"""
     a, b = (rand(2, count, 5) for count in channels)
     assert len(hold(body, lambda a, b, g: F.group_norm(torch.cat([a, b], 1), g), a, b, 4).backward) <= 2
+
+
+def test_sweeps_that_share_a_loop_share_one_tiles_room():
+    """Each block alone would fit. Together they would give a thread thousands of elements, which never compiles."""
+    op = topsc.loads("op f(x: [B, S, D]) { return var(x, 2), var(x, [0, 2]), mean(x, [0, 2]), logsumexp(x, 1) }").f
+    for launch in op.inspect(torch.empty(2, 3, 8, device="meta", requires_grad=True)).forward:
+        assert launch.spills == 0 and len(launch.ptx) < 200_000
