@@ -14,6 +14,7 @@ from topsc.codegen import plan
 from topsc.codegen.plan import Cost
 from topsc.codegen.target import TARGETS, Target
 from topsc.dsl.graph import Graph
+from topsc.dsl.keeping import Fates
 from topsc.dsl.sizes import Values
 from topsc.dsl.spec import Spec
 from topsc.runtime.derivatives import differentiate
@@ -159,7 +160,7 @@ class Inspection:
     __repr__ = __str__
 
 
-def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str) -> Inspection:
+def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | None = None) -> Inspection:
     written = bound.instance.graph
     warp_size = chip_named(arch).warp_size
     target = TARGETS.get(arch) or Target(warp_size=warp_size)
@@ -171,16 +172,18 @@ def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str) -> Inspection:
         forward = _planned(job, target)
         return Inspection(arch, forward.launches(arch), [], 0, forward, None, spec, written)
 
-    derivation = differentiate(job, wanted)
+    derivation = differentiate(job, wanted, fates=fates)
     forward = _planned(job.of(derivation.forward), target)
     with torch.no_grad():
         results = Ready(forward.plan, job.values, _META)(inputs, ())
-    cotangents = [None if index in derivation.inert else _like(results[index]) for index in range(derivation.count)]
+    count = len(job.program.graph.outputs)
+    silent = {*derivation.inert, *range(count, derivation.count)}
+    cotangents = [None if index in silent else _like(results[index]) for index in range(derivation.count)]
     known = [*inputs, *results]
     stage = derivation.backward(tuple(cotangent is not None for cotangent in cotangents), False)
     given = stage.gather([*(known[place] for place in derivation.kept), *cotangents])
     backward = _planned(replace(job, program=stage.program).measured(given), target)
-    saved = sum(tensor.nbytes for tensor in results[derivation.count :])
+    saved = sum(tensor.nbytes for tensor in results[count:])
     return Inspection(arch, forward.launches(arch), backward.launches(arch), saved, forward, backward, spec, written)
 
 

@@ -31,7 +31,7 @@ class Op(Operator):
         into = [] if out is None else arguments.flat_out(self.spec.name, out)
         if out is not None:
             destinations.check(self.spec.name, bound.job, bound.tensors, into)
-        return inspection.inspect(self.spec, bound, into, arch)
+        return inspection.inspect(self.spec, bound, into, arch, self.fates)
 
     def library_args(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments with which `torch.ops.topsc.launch` makes this call's launches, as `opcheck` needs them."""

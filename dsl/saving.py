@@ -1,4 +1,7 @@
-"""Chooses what the forward pass keeps for the backward pass: some inputs, some results and small statistics."""
+"""Chooses what the forward pass keeps for the backward pass: some inputs, some results and small statistics.
+
+A region of a larger program may keep values from its middle instead, as `keeping.py` chooses.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from topsc.dsl.algebra import constant_under, is_zero, neg, promote, substitute,
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source, backward, gradient_indices
 from topsc.dsl.graph import Graph, Input, Map, Node, Output, Reduce, topological
+from topsc.dsl.keeping import Fates, choose_residuals, with_masks_from_results
 from topsc.dsl.rewrites import Simplifier, simplify
 from topsc.dsl.rounding import carried_over, with_rounding
 from topsc.dsl.stored import results_to_read, statistics_to_save
@@ -17,12 +21,13 @@ from topsc.dsl.stored import results_to_read, statistics_to_save
 class Training:
     """An op's two passes, and what goes from one to the other.
 
-    `forward` has the op's outputs and then the statistics. `needs` lists the inputs and outputs of `forward` that any
-    backward pass may read, so nothing else has to be kept.
+    `forward` has the op's outputs, then any residuals, then the statistics. The first `count` of them take cotangents.
+    `needs` lists the inputs and outputs of `forward` that any backward pass may read, so nothing else has to be kept.
     """
 
     def __init__(self, forward: Graph, fast: Backward, differentiable: Backward) -> None:
         self.forward = forward
+        self.count = sum(source.kind == "cotangent" for source in fast.sources)
         self._whole = {False: fast, True: differentiable}
         self._passes: dict[tuple[tuple[int, ...], bool], Backward] = {}
         read = {source for whole in self._whole.values() for source in _trimmed(whole).sources}
@@ -39,14 +44,16 @@ class Training:
         return self._passes[key]
 
 
-def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts) -> Training:
+def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts, fates: Fates | None = None) -> Training:
     """The passes that give gradients for the inputs named in `wanted`."""
     graph = simplify(graph)
-    whole = backward(graph, wanted, range(len(graph.outputs)))
+    if fates is None:
+        whole = backward(graph, wanted, range(len(graph.outputs)))
+        results = results_to_read(graph, [output.node for output in whole.graph.outputs], facts)
+    else:
+        graph, whole, results = _with_residuals(graph, wanted, facts, fates)
     roots = [output.node for output in whole.graph.outputs]
-    taken = {node.name for node in whole.graph.inputs} | {o.name for o in (*graph.outputs, *whole.graph.outputs)}
-
-    results = results_to_read(graph, roots, facts)
+    taken = _names(graph, whole)
     statistics = statistics_to_save(graph, roots, results, facts)
     extra = [
         Output(
@@ -63,6 +70,31 @@ def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts) -> Training:
     return Training(
         forward, _reading(whole, forward, {**results, **saved}) if saved else differentiable, differentiable
     )
+
+
+def _with_residuals(
+    graph: Graph, wanted: Sequence[str], facts: Facts, fates: Fates
+) -> tuple[Graph, Backward, dict[Node, int]]:
+    """The graph with its residuals as further outputs, their backward pass, and the outputs that this reads.
+
+    A second derivative sends gradients to the residuals, and those may need other values, so the choice is repeated.
+    """
+    stored: dict[Node, int] = {}
+    while True:
+        whole = with_masks_from_results(graph, backward(graph, wanted, range(len(graph.outputs))))
+        chosen = choose_residuals(graph, whole, fates, facts.values, stored)
+        if not chosen.extra:
+            return graph, whole, chosen.results
+        taken = _names(graph, whole)
+        for node in chosen.extra:
+            stored[node] = len(graph.outputs)
+            name = f"{node.name}_copy" if isinstance(node, Input) else _statistic_name(graph, node)
+            held = promote(node, node.dtype.wide) if node in chosen.wide else node
+            graph = replace(graph, outputs=(*graph.outputs, Output(unused_name(name, taken), held)))
+
+
+def _names(graph: Graph, whole: Backward) -> set[str]:
+    return {node.name for node in whole.graph.inputs} | {o.name for o in (*graph.outputs, *whole.graph.outputs)}
 
 
 def _statistic_name(graph: Graph, node: Node) -> str:

@@ -18,8 +18,7 @@ _MOST_TRIALS = 8
 def results_to_read(forward: Graph, gradients: Sequence[Node], facts: Facts) -> dict[Node, int]:
     """The nodes that `gradients` should read from the stored results, each with its output's index."""
     nodes = topological(gradients)
-    exact = set(topological(node for node in nodes if _jumps(node) and not _tests_finiteness(node)))
-    usable = set(nodes) - exact
+    usable = set(nodes) - under_jumps(nodes)
     candidates: dict[Node, int] = {}
     for index, output in enumerate(forward.outputs):
         node = output.node
@@ -61,7 +60,7 @@ def statistics_to_save(
 ) -> list[Node]:
     """The per-row values to save beside `results`: of those made from a reduction, the last that `gradients` share."""
     nodes = topological(gradients, results.__contains__)
-    rows = _row_values(forward.nodes(), _compared_extremes(topological(gradients)))
+    rows = row_values(forward.nodes(), _compared_extremes(topological(gradients)))
 
     def is_last(node: Node) -> bool:
         return node in rows and node not in results
@@ -93,7 +92,7 @@ def statistics_to_save(
     return chosen
 
 
-def _row_values(nodes: Iterable[Node], barred: Collection[Node] = ()) -> dict[Node, Reduce]:
+def row_values(nodes: Iterable[Node], barred: Collection[Node] = ()) -> dict[Node, Reduce]:
     """The nodes made from reductions and constants alone, with no broadcast, each with one of those reductions."""
     rows: dict[Node, Reduce] = {}
     for node in nodes:
@@ -112,10 +111,15 @@ def _compared_extremes(nodes: Sequence[Node]) -> set[Node]:
 
     Two kernels need not round a row alike, so a saved maximum might equal none of the elements worked out again.
     """
-    rows = _row_values(nodes)
+    rows = row_values(nodes)
     comparisons = [node for node in nodes if _jumps(node) and node not in rows]
     beneath = topological(comparisons, lambda node: isinstance(node, Map) and node.op == "exp")
     return {node for node in beneath if isinstance(node, Reduce) and node.op in ("max", "min")}
+
+
+def under_jumps(nodes: Iterable[Node]) -> set[Node]:
+    """The values for which one that was rounded on its way to memory cannot stand in."""
+    return set(topological(node for node in nodes if _jumps(node) and not _tests_finiteness(node)))
 
 
 def _jumps(node: Node) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from topsc.dsl.keeping import Fates
 from topsc.runtime import private, transforms
 from topsc.runtime.derivatives import Stage, differentiate
 from topsc.runtime.lookup import Lookup
@@ -21,23 +22,23 @@ Prepared = Callable[[Tensors, Floats], Sequence[Tensor]]
 _LAYOUTS = 16
 
 
-def prepare(job: Job, tensors: Tensors) -> Prepared:
+def prepare(job: Job, tensors: Tensors, fates: Fates | None = None) -> Prepared:
     """What runs the job on any tensors with the fingerprints of these."""
     job = job.measured(tensors)
     wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
-    return Differentiable(job, wanted) if torch.is_grad_enabled() and any(wanted) else job.ready()
+    return Differentiable(job, wanted, fates) if torch.is_grad_enabled() and any(wanted) else job.ready()
 
 
 class Differentiable:
-    def __init__(self, job: Job, wanted: tuple[bool, ...]) -> None:
+    def __init__(self, job: Job, wanted: tuple[bool, ...], fates: Fates | None) -> None:
         self.job, self.count = job, len(job.program.graph.outputs)
-        self.derivation = differentiate(job, wanted)
+        self.derivation = differentiate(job, wanted, fates=fates)
         self.ready = job.of(self.derivation.forward).ready()
         self.apply = _named_apply(job.program.graph.name)
         self.backward: Lookup[tuple[Stage, Prepared, list[int]]] = Lookup(_LAYOUTS)
 
     def __call__(self, tensors: Tensors, floats: Floats) -> Sequence[Tensor]:
-        return self.apply(self, floats, *tensors)
+        return self.apply(self, floats, *tensors)[: self.count]
 
     def gradients(self, ctx: Any, held: Sequence[Any], floats: Floats) -> list[Tensor | None]:
         """Each input's gradient, given the saved tensors and then the cotangents."""
@@ -82,10 +83,11 @@ class Fused(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if derivation.kept:
             known = [*tensors, *results]
-            ctx.save_for_backward(*[known[place] for place in derivation.kept])
+            kept = [known[place] for place in derivation.kept]
+            ctx.save_for_backward(*[t.clone() if t.is_inference() else t for t in kept])  # autograd refuses those
         if derivation.inert:
             ctx.mark_non_differentiable(*[results[index] for index in derivation.inert])
-        return tuple(results[: op.count])
+        return tuple(results[: derivation.count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

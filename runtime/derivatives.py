@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from topsc.dsl import batching, gradients
@@ -11,9 +11,10 @@ from topsc.dsl.algebra import unused_name, zeros
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source
 from topsc.dsl.graph import Map, Node, Output, topological
+from topsc.dsl.keeping import Fates
 from topsc.dsl.rewrites import simplify
 from topsc.dsl.saving import Training, plan_saving
-from topsc.dsl.sizes import Values, symbol
+from topsc.dsl.sizes import symbol
 from topsc.runtime import private
 from topsc.runtime.bounded import Bounded
 from topsc.runtime.programs import Guarded, Job, Program, is_layout
@@ -42,32 +43,35 @@ class Stage:
 class Derivation:
     """Both passes of a program, for the gradients of its `wanted` inputs.
 
-    `forward` gives the program's `count` results and then any statistics. `kept` says what to save, by place among
-    its inputs followed by its outputs. `inert` lists the results that have no gradient. With `facts`, it saves
-    whatever makes the backward pass read least; without, only inputs.
+    `forward` gives `count` results and then any statistics. `kept` says what to save, by place among its inputs
+    followed by its outputs. `inert` lists the results that have no gradient. With `facts`, it saves whatever makes the
+    backward pass read least; without, only inputs. With `fates` too, it saves the fewest bytes that will not change,
+    and any residuals follow the program's own results.
     """
 
-    def __init__(self, program: Program, wanted: Mask, facts: Facts | None) -> None:
+    def __init__(self, program: Program, wanted: Mask, facts: Facts | None, fates: Fates | None = None) -> None:
         graph = program.graph
-        self.program, self.wanted, self.count = program, wanted, len(graph.outputs)
+        self.program, self.wanted, own = program, wanted, len(graph.outputs)
         names = [node.name for node, want in zip(graph.inputs, wanted, strict=True) if want]
         if facts is None:
-            whole = gradients.backward(graph, names, range(self.count))
+            whole = gradients.backward(graph, names, range(own))
             self._training = Training(graph, whole, whole)
         else:
-            self._training = plan_saving(graph, names, facts)
+            self._training = plan_saving(graph, names, facts, fates)
+        self.count = self._training.count
+        self._results = [o.node for o in (*program.written.outputs, *self._training.forward.outputs[own : self.count])]
         sizes = facts and {name: value for name, value in facts.values.items() if not is_layout(name)}
-        self.recipe = (*program.recipe, ("derivation", _bits(wanted), sizes))
+        self.recipe = (*program.recipe, ("derivation", _bits(wanted), sizes, *(astuple(fates) if fates else ())))
         self.forward = program
-        if len(self._training.forward.outputs) > self.count:
+        if len(self._training.forward.outputs) > own:
             self.forward = Program(self._training.forward, (*self.recipe, ("forward",)))
             self.forward.derivation = self
         self.kept = [source.index + len(graph.inputs) * (source.kind == "output") for source in self._training.needs]
         live: set[Node] = {node for node, want in zip(graph.inputs, wanted, strict=True) if want}
-        for node in topological(output.node for output in program.written.outputs):
+        for node in topological(self._results):
             if not _blocks_gradient(node) and not live.isdisjoint(node.operands):
                 live.add(node)
-        self.inert = [index for index, output in enumerate(program.written.outputs) if output.node not in live]
+        self.inert = [index for index, node in enumerate(self._results) if node not in live]
         self._stages: Bounded[tuple[Mask, bool], Stage] = Bounded(_PATTERNS)
 
     def backward(self, present: Mask, create_graph: bool) -> Stage:
@@ -91,7 +95,7 @@ class Derivation:
         """As in PyTorch, an input that a used result depends on gets zeros, as under `floor`; any other gets None."""
         written = self.program.written
         missing = [i for i, node in enumerate(written.inputs) if self.wanted[i] and found.gradients[node.name] is None]
-        reached = set(topological((written.outputs[i].node for i in present), _blocks_gradient)) if missing else set()
+        reached = set(topological((self._results[i] for i in present), _blocks_gradient)) if missing else set()
         inputs, sources = dict.fromkeys(found.graph.inputs), [*found.sources]
         outputs, indices = [*found.graph.outputs], dict(found.gradients)
         taken = {named.name for named in (*written.inputs, *found.graph.inputs)} | {output.name for output in outputs}
@@ -119,16 +123,13 @@ def _mask(bits: str) -> Mask:
     return tuple(bit == "1" for bit in bits)
 
 
-def differentiate(job: Job, wanted: Mask, saving: bool = True) -> Derivation:
-    return _derivation(
-        job.program, wanted, {name: private.hint(n) for name, n in job.values.items()} if saving else None
-    )
-
-
-def _derivation(program: Program, wanted: Mask, values: Values | None) -> Derivation:
-    if values is None:
+def differentiate(job: Job, wanted: Mask, saving: bool = True, fates: Fates | None = None) -> Derivation:
+    program = job.program
+    if not saving:
         return program.derived(("recomputing", wanted), lambda: Derivation(program, wanted, None))
-    return program.derived(("saving", wanted), Guarded).find(values, lambda facts: Derivation(program, wanted, facts))
+    values = {name: private.hint(n) for name, n in job.values.items()}
+    known = program.derived(("saving", wanted, fates), Guarded)
+    return known.find(values, lambda facts: Derivation(program, wanted, facts, fates))
 
 
 def of_forward(job: Job, wanted: Mask) -> Derivation:
@@ -184,9 +185,10 @@ def sharded(program: Program, axes: tuple[int | None, ...]) -> tuple[Program, Sh
 def take_step(made: Any, step: Sequence[Any]) -> Any:
     """Follows one step of a recipe, from a program or a derivation."""
     match step:
-        case ["derivation", wanted, sizes]:
+        case ["derivation", wanted, sizes, *sides]:
             # Not from the cache, where other sizes' choice of what to save may keep its guards too.
-            return Derivation(made, _mask(wanted), None if sizes is None else Facts(sizes))
+            fates = Fates(*map(tuple, sides)) if sides else None
+            return Derivation(made, _mask(wanted), None if sizes is None else Facts(sizes), fates)
         case ["forward"]:
             return made.forward
         case ["backward", present, create_graph]:

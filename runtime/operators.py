@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from topsc.dsl import reals
 from topsc.dsl.facts import Relation
+from topsc.dsl.keeping import Fates
+from topsc.dsl.settings import Settings
 from topsc.dsl.spec import Instance, Result, Spec
 from topsc.grammar.errors import ShapeError
 from topsc.runtime import (
@@ -26,6 +28,7 @@ from topsc.runtime import (
     symbolic,
     transforms,
 )
+from topsc.runtime.dtypes import DTYPES, TORCH_DTYPES
 from topsc.runtime.lookup import Lookup
 from topsc.runtime.programs import Job
 from topsc.runtime.ready import Floats
@@ -36,7 +39,7 @@ Entry = Callable[[list[Tensor], Floats], Any]
 Accepts = Callable[[Floats], bool]
 
 _CALLS = 256
-_BRANCHES = 8  # entries under one key, which differ in the floats that they accept
+_BRANCHES = 8  # entries under one key, which differ in the floats or the default dtype that they accept
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,12 @@ class Bound:
 
 
 class Operator:
+    fates: Fates | None = None
+    """For a region of a captured graph: what becomes of its tensors before backward."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self._name = spec.name  # in errors
         self._family = recipes.family(spec)
         self._token = self._family.token
         self._takes_out = all(parameter.name != "out" for parameter in spec.parameters)
@@ -67,7 +74,7 @@ class Operator:
         if is_dynamo_compiling():
             from topsc.runtime.dynamo import call_in_graph
 
-            return call_in_graph(self._token, backends.choice.name, args, kwargs)
+            return call_in_graph(self._token, backends.choice.name or backends.borrowed, args, kwargs)
         key = None
         if private.is_plain_eager():
             try:
@@ -82,7 +89,7 @@ class Operator:
 
     def call_checked(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable = None) -> Any:
         """The whole way, with every check. If there is a `key`, later calls that have it skip them."""
-        name, kwargs = self.spec.name, dict(kwargs)
+        name, kwargs = self._name, dict(kwargs)
         out = kwargs.pop("out", None) if self._takes_out else None
         given = arguments.named(self.spec, args, kwargs)
         into = [] if out is None else arguments.flat_out(name, out)
@@ -100,7 +107,11 @@ class Operator:
         if torch.jit.is_tracing():
             raise NotImplementedError(f"{name}: torch.jit.trace cannot record a topsc op; use torch.export")
         stored = in_memory(name, job.program.given, tensors)
-        run = destinations.Writer(name, job.measured(stored), stored) if into else autograd.prepare(job, stored)
+        run: autograd.Prepared
+        if into:
+            run = destinations.Writer(name, job.measured(stored), stored)
+        else:
+            run = autograd.prepare(job, stored, self.fates)
         if key is not None and stored is tensors:
             entry = _entry(run, pack, bound.order, len(bound.tensors), job.device)
             read = [*bound.tensors, *into]
@@ -112,7 +123,8 @@ class Operator:
         """Checks the shapes of arguments that have been through `arguments.named`."""
         device = arguments.common_device(self.spec.name, given) or _default_device()
         plain = arguments.plain(self.spec, given, private.hint)
-        call = self.spec.bind(plain)
+        settings = Settings(DTYPES[torch.get_default_dtype()])
+        call = self.spec.under(settings).bind(plain)
         instance, tensors = call.instance, _tensors(given)
         places = {source: place for place, source in enumerate(tensors)}
         order = [None if s.parameter is None else places[s.parameter, s.index] for s in instance.sources]
@@ -121,7 +133,7 @@ class Operator:
         }
         known = symbolic.values(self.spec, call, given) if symbolic.is_symbolic(given) else call.values
         values = {name: value for name, value in known.items() if name not in floats}
-        job = Job(self._family.program(instance, plain), values, tuple(floats), backends.chosen(), device)
+        job = Job(self._family.program(instance, plain, settings), values, tuple(floats), backends.chosen(), device)
         return Bound(instance, job, list(tensors.values()), order, list(floats.values()))
 
 
@@ -149,7 +161,10 @@ def _arrange(order: Sequence[int | None], tensors: Sequence[Tensor], device: tor
 
 
 def _accepts(bound: Bound) -> Accepts | None:
-    """Floats are in no key, so each call is asked what the op asks of them: `require p < 1`, `a if p > 0 else b`."""
+    """Floats are in no key, so each call is asked what the op asks of them: `require p < 1`, `a if p > 0 else b`.
+
+    Nor is the default dtype, so that only the calls that depend on it pay for reading it.
+    """
     instance, job = bound.instance, bound.job
     asked = (*instance.guards, *(condition.relation for condition in instance.conditions))
     tests = [test for test in asked if not isinstance(test, Relation)]
@@ -161,7 +176,10 @@ def _accepts(bound: Bound) -> Accepts | None:
         values = job.with_floats(floats)
         return all(test.evaluate(values) for test in tests)
 
-    return accepts if tests else None
+    if instance.default_float is None:
+        return accepts if tests else None
+    default = TORCH_DTYPES[instance.default_float]
+    return lambda floats: torch.get_default_dtype() is default and (not tests or accepts(floats))
 
 
 def _entry(

@@ -5,20 +5,24 @@ from __future__ import annotations
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from topsc.capture import explanation
+from topsc.capture import explanation, modes, partial_gradients
+from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.cutting import Cut, cut
+from topsc.capture.fates import Custody
+from topsc.capture.narrow import to_round
 from topsc.capture.nodes import example, examples, line_of, name_of
-from topsc.capture.roles import Covered, Kept, Role, Work
-from topsc.capture.survey import survey
+from topsc.capture.roles import Covered, Kept, Work
+from topsc.capture.survey import Survey, survey
 from topsc.capture.symbols import Numbers
-from topsc.capture.terms import Inexpressible, Leaf, Reshape, Term, reshape
+from topsc.capture.terms import Inexpressible, Leaf, Reshape, Stored, Term, reshape
 from topsc.capture.writing import Written, write
+from topsc.dsl.keeping import Fates
 from topsc.grammar.errors import SpecError
 from topsc.loading import loads
 from topsc.ops import Op
@@ -29,18 +33,23 @@ _frames = torch._C._dynamo.eval_frame
 _frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
-def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc."""
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc.
+
+    `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here.
+    """
     numbers = Numbers(module.graph)
     numbers.answer_size_questions()
     refused: dict[fx.Node, str] = {}
     while True:
-        roles = survey(module.graph, refused)
-        builder = _Builder(roles, numbers)
+        builder = _Builder(survey(module.graph, refused), numbers)
         if not builder.refused:
             break
         refused |= builder.refused
-    run = fx.GraphModule(module, builder.graph, "Fused").forward
+    restore_checkpoints(builder.graph, module)
+    run, roles = fx.GraphModule(module, builder.graph, "Fused").forward, builder.roles
+    if modes.has_switches(module.graph):
+        run = modes.restoring(run)
     kept = [
         (name_of(node), role, line_of(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
     ]
@@ -57,8 +66,13 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Call
 
 
 @functools.lru_cache(maxsize=1024)
-def _load(name: str, text: str) -> Op:
-    return loads(text, f"<{name}>")[name]
+def _load(name: str, text: str, fates: Fates | None) -> Op:
+    """Equal regions share their programs, whatever becomes of their tensors."""
+    if fates is None:
+        return loads(text, f"<{name}>")[name]
+    op = Op(_load(name, text, None).spec)
+    op.fates = fates
+    return op
 
 
 def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], line: str) -> Callable[..., Any]:
@@ -66,7 +80,7 @@ def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], li
 
     def region(*args: Any) -> Any:
         if (observer := explanation.observer.get()) is not None:
-            observer.enter_region(op, text, args, work, line)
+            observer.enter_region(_load(op.__name__, text, None), op, text, args, work, line)
         if device is None:
             return op(*args)
         with device:
@@ -77,12 +91,16 @@ def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], li
 
 
 class _Builder:
-    def __init__(self, roles: Mapping[fx.Node, Role], numbers: Numbers) -> None:
-        self.roles, self.numbers, self.graph = roles, numbers, fx.Graph()
+    def __init__(self, found: Survey, numbers: Numbers) -> None:
+        self.roles, self.numbers, self.graph = found.roles, numbers, fx.Graph()
+        self.memory, self.custody, self.rounded = found.memory, Custody(found), to_round(found.roles)
+        self.bypassed: set[fx.Node] = set()
         self.made: dict[fx.Node, Any] = {}
         self.refused: dict[fx.Node, str] = {}
-        for step in cut(roles):
+        for step in cut(self.roles):
             if isinstance(step, fx.Node):
+                if step.op == "output":
+                    self._watch(step.all_input_nodes)
                 self.made[step] = self.graph.node_copy(step, self.made.__getitem__)
                 continue
             try:
@@ -92,6 +110,11 @@ class _Builder:
                 warnings.warn(f"topsc leaves {len(step.members)} calls to PyTorch: {reason}", stacklevel=2)
                 self.refused |= dict.fromkeys(step.members, reason)
                 self.made |= dict.fromkeys(step.results)
+
+    def _watch(self, returned: list[fx.Node]) -> None:
+        for node in returned:
+            if self.memory.original(node) in self.bypassed and isinstance(example(node), Tensor):
+                self.graph.call_function(partial_gradients.watch, (self.made[node], line_of(node)))
 
     def _covered(self, node: fx.Node) -> Covered:
         role = self.roles[node]
@@ -106,6 +129,8 @@ class _Builder:
         def resolve(term: Term) -> Term:
             while isinstance(term, Leaf) and term.node in inside:
                 term = self.roles[term.node].terms[term.item or 0]  # type: ignore[union-attr]
+            if isinstance(term, Stored) and term not in self.rounded:
+                return resolve(term.operands[0])
             if isinstance(term, Reshape) and isinstance(inner := resolve(term.operands[0]), Reshape):
                 return merged.setdefault(term, reshape(inner.operands[0], term.shape))
             return inputs.setdefault((term.node, term.item), term) if isinstance(term, Leaf) else term
@@ -118,9 +143,10 @@ class _Builder:
     def _call(self, region: Cut) -> None:
         work = [item for node in region.members for item in self._covered(node).work]
         written = self._written(region, work)
-        op = _load(written.name, written.text)
-        has_tensor = any(isinstance(argument, Leaf) for argument in written.arguments)
-        device = None if has_tensor else examples(region.members)[0].device
+        leaves = [argument.node for argument in written.arguments if isinstance(argument, Leaf)]
+        op = _load(written.name, written.text, self._fates(region, leaves))
+        self.bypassed.update(map(self.memory.original, region.read_for_gradients()))
+        device = None if leaves else examples(region.members)[0].device
         call = self.graph.call_function(
             _caller(op, written.text, device, work, line_of(region.members[-1])),
             tuple(self._argument(argument, region) for argument in written.arguments),
@@ -130,6 +156,12 @@ class _Builder:
         for node in region.results:
             value = example(node)
             self.made[node] = next(items) if isinstance(value, Tensor) else [next(items) for _ in value]
+
+    def _fates(self, region: Cut, inputs: list[fx.Node]) -> Fates | None:
+        if not any(tensor.requires_grad for tensor in examples(region.results)):
+            return None
+        results = [node for node in region.results for _ in self._covered(node).terms]
+        return Fates(*(tuple(self.custody.fate(node, region.members) for node in side) for side in (inputs, results)))
 
     def _item(self, source: Any, index: int) -> Any:
         if isinstance(source, tuple | list):

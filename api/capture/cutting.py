@@ -3,6 +3,7 @@
 Those nodes keep their order, so random numbers and side effects come as they did. Covered work waits until one of
 them needs it, and all that is then due becomes one region. That joins q, k and v after their three projections, and
 sinks `1 + weight` into its reader. Waiting work that must be stored in any case comes along, to spare it a launch.
+It waits no longer once the tensors that it keeps alive outweigh eager's peak.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from topsc.capture.budget import Budget
+from topsc.capture.holding import Holding
 from topsc.capture.nodes import examples, watches_gradients
 from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
 
@@ -25,18 +27,30 @@ class Cut:
     views: set[fx.Node]
     results: list[fx.Node]
 
+    def read_for_gradients(self) -> set[fx.Node]:
+        """The members and views to which its own backward pass sends gradients, out of autograd's sight."""
+        inside, pending = self.views.union(self.members), list(self.results)
+        found: set[fx.Node] = set()
+        while pending:
+            node = pending.pop()
+            if any(tensor.requires_grad for tensor in examples([node])):
+                fresh = inside.intersection(node.all_input_nodes) - found
+                found |= fresh
+                pending += fresh
+        return found
+
 
 def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
     """Regions and single nodes, in the order in which they are to run."""
     steps: list[fx.Node | Cut] = []
     stretch: list[fx.Node] = []
-    budget = Budget()
+    budget, holding = Budget(), Holding(list(roles))
     for node, role in roles.items():
         stretch.append(node)
         # A hook on a tensor would miss the gradient from readers inside the region that makes it.
         is_watched = any(map(watches_gradients, node.users))
         if budget.is_spent_by(node, role) or node.op == "output" or is_barrier(role) or is_watched:
-            steps += _Stretch(stretch, roles).steps
+            steps += _Stretch(stretch, roles, holding).steps
             stretch = []
     return steps
 
@@ -44,7 +58,7 @@ def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
 class _Stretch:
     """A run of nodes at whose end all that is needed later must have been stored."""
 
-    def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role]) -> None:
+    def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holding: Holding) -> None:
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}
         self.steps: list[fx.Node | Cut] = []
         self.waiting: dict[fx.Node, None] = {}
@@ -63,6 +77,9 @@ class _Stretch:
                 self._provide([x for x in nodes if x in self.waiting and self._is_seen_at_end(x)])
             if isinstance(roles[node], Kept):
                 self._provide(node.all_input_nodes)
+                waiting = self._beneath(x for x in self.waiting if isinstance(roles[x], Covered))
+                if holding.is_too_much({s for x in waiting for s in x.all_input_nodes}.difference(waiting), node):
+                    self._run_regions(waiting)
                 self.steps.append(node)
 
     def _due(self, node: fx.Node) -> int:

@@ -8,21 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from topsc.capture.rules import Rule, rule
-from topsc.capture.terms import Inexpressible, Term, cast, formula
+from topsc.capture.terms import NARROW, Full, Inexpressible, Term, cast, formula
 
 _PLAIN = {
     "neg": ("negated", "-{0}"),
-    "remainder": ("remainder", "{0} % {1}"),
-    "maximum max.other": ("larger", "maximum({0}, {1})"),
-    "minimum min.other": ("smaller", "minimum({0}, {1})"),
-    "eq": ("mask", "{0} == {1}"),
-    "ne": ("mask", "{0} != {1}"),
-    "lt": ("mask", "{0} < {1}"),
-    "le": ("mask", "{0} <= {1}"),
-    "gt": ("mask", "{0} > {1}"),
-    "ge": ("mask", "{0} >= {1}"),
     "isnan": ("mask", "{0} != {0}"),
     "bitwise_and": ("mask", "{0} & {1}"),
     "bitwise_or": ("mask", "{0} | {1}"),
@@ -76,6 +68,42 @@ for _names, _entry in _OF_FLOATS.items():
     rule(_names)(_elementwise(*_entry, needs_floats=True))
 
 
+def _rounded_to(dtype: torch.dtype, operand: Any) -> Any:
+    """An operand as a kernel that works in a 16-bit `dtype` sees it. In the language it would stay in f32."""
+    if dtype not in NARROW or operand is None:
+        return operand
+    if isinstance(operand, int | float):
+        with _disable_current_modes():
+            rounded = torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype).item()
+        return operand if rounded == operand else rounded
+    return cast(operand if isinstance(operand, Term) else Full((), torch.float32, (operand,)), dtype)
+
+
+def _common_dtype(a: Any, b: Any) -> torch.dtype:
+    def like(x: Any) -> Any:
+        if isinstance(x, Term):
+            return torch.empty((1,) * len(x.shape), dtype=x.dtype, device="meta")
+        return 0.0 if isinstance(x, float | torch.SymFloat) else 0
+
+    with _disable_current_modes():
+        return torch.result_type(like(a), like(b))
+
+
+def _in_common_dtype(name: str, template: str) -> Rule:
+    def apply(out: Tensor, a: Any, b: Any) -> Term:
+        dtype = _common_dtype(a, b)
+        return _elementwise(name, template)(out, _rounded_to(dtype, a), _rounded_to(dtype, b))
+
+    return apply
+
+
+for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    rule(_name)(_in_common_dtype("mask", f"{{0}} {_sign} {{1}}"))
+rule("remainder")(_in_common_dtype("remainder", "{0} % {1}"))
+rule("maximum max.other")(_in_common_dtype("larger", "maximum({0}, {1})"))
+rule("minimum min.other")(_in_common_dtype("smaller", "minimum({0}, {1})"))
+
+
 def _changes_nothing(out: Tensor, x: Any, number: Any, neutral: int) -> bool:
     return isinstance(x, Term) and x.dtype == out.dtype and isinstance(number, int | float) and number == neutral
 
@@ -89,6 +117,8 @@ def _sum(sign: str, out: Tensor, a: Any, b: Any, alpha: Any) -> Term:
     if _changes_nothing(out, a, b, 0) and not out.dtype.is_floating_point:  # a float's -0.0 would turn into 0.0
         return a
     a, b = _floats(out, a, b)
+    if out.device.type == "cpu":  # a GPU's kernel keeps a number in f32
+        a, b = _rounded_to(out.dtype, a), _rounded_to(out.dtype, b)
     name = "total" if sign == "+" else "difference"
     if isinstance(alpha, int | float) and alpha == 1:
         return formula(f"{{0}} {sign} {{1}}", name, out.dtype, a, b)
@@ -208,7 +238,7 @@ def masked_fill(out: Tensor, x: Term, mask: Term, value: Any) -> Term:
 
 @rule("clamp")
 def clamp(out: Tensor, x: Term, min: Any = None, max: Any = None) -> Term:
-    bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
+    bounds = {name: _rounded_to(out.dtype, bound) for name, bound in (("min", min), ("max", max)) if bound is not None}
     named = ", ".join(f"{name}={{{place}}}" for place, name in enumerate(bounds, 1))
     return formula(f"clamp({{0}}, {named})", "clamped", out.dtype, cast(x, out.dtype), *bounds.values())
 

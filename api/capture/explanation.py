@@ -157,10 +157,11 @@ class Observer(TorchDispatchMode):
         if graph_break is not None:
             self.explanation.left.append(Left("graph break", graph_break.strip().partition("\n")[0]))
 
-    def enter_region(self, op: Op, spec: str, args: Sequence[Any], work: list[Work], line: str) -> None:
+    def enter_region(self, op: Op, called: Op, spec: str, args: Sequence[Any], work: list[Work], line: str) -> None:
+        """`called` is `op` as this region runs it."""
         if not torch.is_grad_enabled():
             args = [argument.detach() if isinstance(argument, torch.Tensor) else argument for argument in args]
-        launches, ops = tuple(op.inspect(*args).forward), tuple(item.op for item in work)
+        launches, ops = tuple(called.inspect(*args).forward), tuple(item.op for item in work)
         self.explanation.regions.append(Region(op.__name__, spec, op, ops, self._bytes(work), launches, line))
 
     def _bytes(self, work: Iterable[Work]) -> int:

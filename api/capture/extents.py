@@ -44,9 +44,19 @@ def is_one(extent: Extent) -> bool:
     return is_equal(extent, 1)
 
 
+def hints(extents: Sequence[Extent]) -> list[int]:
+    return [hint(extent) for extent in extents]
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """Whether its strides never grow from one axis to the next, broadcast axes apart."""
+    strides = [stride for stride in hints(tensor.stride()) if stride]
+    return strides == sorted(strides, reverse=True)
+
+
 def dense_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The axes from the outermost in memory to the innermost; None if there are gaps or overlaps."""
-    shape, strides = [hint(n) for n in tensor.shape], [hint(n) for n in tensor.stride()]
+    shape, strides = hints(tensor.shape), hints(tensor.stride())
     order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
     step = 1
     for axis in reversed(order):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,3 +38,26 @@ def followed() -> Iterator[Callable[[fx.Node], bool]]:
         finally:
             for mode in reversed(entered.values()):
                 mode.__exit__(None, None, None)
+
+
+def has_switches(graph: fx.Graph) -> bool:
+    return any(node.target in (*_ENTER, torch._C._set_grad_enabled) for node in graph.nodes)
+
+
+def restoring(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph has no `finally`. After an error, this leaves the `with` blocks that the graph's code was in."""
+
+    def guarded(*args: Any) -> Any:
+        had_gradients = torch.is_grad_enabled()
+        try:
+            return run(*args)
+        except BaseException as error:
+            # The generated code lets go of a mode as it leaves it.
+            _, (frame, _), *_ = traceback.walk_tb(error.__traceback__)
+            for value in reversed(list(frame.f_locals.values())):
+                if isinstance(value, torch.autocast | torch.inference_mode | torch._C._InferenceMode):
+                    value.__exit__(None, None, None)
+            torch.set_grad_enabled(had_gradients)
+            raise
+
+    return guarded

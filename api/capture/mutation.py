@@ -48,17 +48,17 @@ class Memory:
             return user is not writer and user not in self.roles
 
         (place,) = self.of(target)
-        holders, origin = self.holders[place], self._original(target)
+        holders, origin = self.holders[place], self.original(target)
         for holder in holders:
             is_outside = holder.op in ("placeholder", "get_attr")
             is_exposed = any(_is_opaque(self.roles.get(node)) for node in (holder, *holder.users))
-            is_other_view = self._original(holder) is not origin and any(map(is_later, holder.users))
+            is_other_view = self.original(holder) is not origin and any(map(is_later, holder.users))
             if is_outside or is_exposed or is_other_view:
                 raise Inexpressible(reasons.MUTATION)
         for holder in holders:
             holder.replace_all_uses_with(writer, is_later)
 
-    def _original(self, node: fx.Node) -> fx.Node:
+    def original(self, node: fx.Node) -> fx.Node:
         """The first node to hold this very tensor: `x.to(x.dtype)` returns `x`."""
         while isinstance(role := self.roles[node], View) and len(role.terms) == 1:
             term = role.terms[0]

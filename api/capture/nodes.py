@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +33,15 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def examples(nodes: Iterable[Any]) -> list[Tensor]:
     return [tensor for node in nodes if isinstance(node, fx.Node) for tensor in tensors_in(example(node))]
+
+
+def call(node: fx.Node, values: Mapping[fx.Node, Any], function: Any = None) -> Any:
+    """Makes the node's call on these values of its inputs, or calls another function with its arguments."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    target: Any = function or node.target
+    if isinstance(target, str):
+        target, args = getattr(args[0], target), args[1:]
+    return target(*args, **kwargs)
 
 
 def storage(tensor: Tensor) -> int:

@@ -38,6 +38,8 @@ def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> Phrase:
     match term:
         case terms.Formula():
             return Phrase(_broadcast(term, shapes, unknowns), term.template, term.name)
+        case terms.Stored():
+            return Phrase(x, f"cast({{0}}, {spelling(term.dtype)})", "rounded")
         case terms.Reduce(function=function, axes=axes, keepdims=keepdims):
             shape = tuple(ONE if axis in axes else n for axis, n in enumerate(x) if keepdims or axis not in axes)
             named = f", axis={from_end(len(x), list(axes))}" * bool(axes) + ", keepdims=True" * keepdims

@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from topsc.capture import elementwise, movement, reasons, reductions  # noqa: F401 (three of them fill the table)
 from topsc.capture.extents import constant, depends_on_data, is_same
-from topsc.capture.nodes import storage, tensors_in
+from topsc.capture.nodes import call, storage, tensors_in
 from topsc.capture.paraphrases import PARAPHRASES
 from topsc.capture.roles import Work
 from topsc.capture.rules import DECOMPOSED, RULES, Rule
-from topsc.capture.terms import Inexpressible, Leaf, Term, cast, spelling
+from topsc.capture.terms import Inexpressible, Leaf, Term, cast, spelling, stored
 
 _FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
 _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
@@ -31,12 +31,16 @@ _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
 
 @dataclass
 class Recording:
-    """`reason` says why the node has no terms. `is_complete` is false if the run was cut short."""
+    """`reason` says why the node has no terms. `is_complete` is false if the run was cut short.
+
+    It `draws` if it may use random numbers.
+    """
 
     work: list[Work] = field(default_factory=list)
     written: list[Tensor] = field(default_factory=list)
     reason: str | None = None
     is_complete: bool = True
+    draws: bool = False
     result: Any = None
     terms: dict[int, tuple[Tensor, Term]] = field(default_factory=dict)
     casts: dict[int, torch.dtype | None] = field(default_factory=dict)
@@ -66,16 +70,12 @@ def record(node: fx.Node, values: dict[fx.Node, Any], fake_mode: Any) -> Recordi
         for item, tensor in items:
             if isinstance(tensor, Tensor):
                 recording.bind(tensor, Leaf(tuple(tensor.shape), tensor.dtype, (), source, item))
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    function: Any = node.target
-    if node.op == "call_method":
-        function, args = getattr(args[0], function), args[1:]
     paraphrase = PARAPHRASES.get(node.target)
     watcher = _Watcher(recording, tensors_in(list(values.values())))
     try:
         with fake_mode, enable_python_dispatcher(), watcher:
-            said = paraphrase(*args, **kwargs) if paraphrase else None
-            recording.result = function(*args, **kwargs) if said is None else said
+            said = call(node, values, paraphrase) if paraphrase else None
+            recording.result = call(node, values) if said is None else said
     except _Stop as stop:
         recording.reason, recording.is_complete = str(stop), False
     except Exception as error:  # the node still runs in PyTorch, which raises what there is to raise
@@ -108,6 +108,7 @@ class _Watcher(TorchDispatchMode):
             with self:  # in inference mode, composite ops arrive whole
                 return op.decompose(*args, **kwargs)
         written = _written(op, args, kwargs)
+        self.recording.draws |= torch.Tag.nondeterministic_seeded in op.tags
         self.recording.written += [tensor for tensor in written if storage(tensor) in self.outside]
         if _depends_on_values(op, args):
             raise _Stop(reasons.DATA_DEPENDENT)
@@ -170,7 +171,7 @@ class _Watcher(TorchDispatchMode):
         for tensor, term in zip(results, made if isinstance(made, list) else [made], strict=False):
             if term.dtype != tensor.dtype:
                 raise Inexpressible(f"the language gives {op} another dtype")
-            recording.bind(tensor, term)
+            recording.bind(tensor, term if self.depth else stored(term))
 
     def _in_place(self, rule: Rule, target: Tensor, args: Any, kwargs: Any) -> Term:
         """The term is right for `target` alone, so nothing else that the node has seen may share its memory."""

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from topsc.capture import modes, nodes, reasons
-from topsc.capture.extents import constant, dense_order, is_same
+from topsc.capture import modes, nodes, reasons, rehearsal
+from topsc.capture.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
 from topsc.capture.mutation import Memory
 from topsc.capture.nodes import example, examples, name_of, tensors_in
 from topsc.capture.recording import Recording, record
+from topsc.capture.rehearsal import Saves
 from topsc.capture.roles import Covered, Kept, Role, View, is_barrier
 from topsc.capture.terms import Inexpressible, Leaf
 
 
-def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> dict[fx.Node, Role]:
+@dataclass(frozen=True)
+class Survey:
+    """`roles` is in the graph's order. `saves` has the calls that autograd records."""
+
+    roles: dict[fx.Node, Role]
+    saves: dict[fx.Node, Saves]
+    memory: Memory
+
+
+def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> Survey:
     """The nodes in `refused` stay with PyTorch, for the reasons given.
 
     It edits the graph in two ways that change no meaning: later readers of a tensor are pointed at the in-place op that
@@ -30,7 +41,7 @@ def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> dict[fx.Node, Rol
         for node in list(graph.nodes):
             surveyor.assign(node, Kept(is_barrier=True) if follow(node) else surveyor.role(node))
     surveyor.memory.protect_backward(surveyor.differentiated)
-    return {node: surveyor.roles[node] for node in graph.nodes}
+    return Survey({node: surveyor.roles[node] for node in graph.nodes}, surveyor.saves, surveyor.memory)
 
 
 class _Surveyor:
@@ -39,6 +50,8 @@ class _Surveyor:
         self.roles: dict[fx.Node, Role] = {}
         self.memory = Memory(self.roles)
         self.stand_ins: dict[fx.Node, Any] = {}
+        self.mislaid: set[fx.Node] = set()  # whose examples lie otherwise than the real tensors
+        self.saves: dict[fx.Node, Saves] = {}
         self.casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
         self.differentiated: set[fx.Node] = set()
         self.reshaped = {id(x) for node in graph.nodes if nodes.changes_metadata(node) for x in examples(node.args[:1])}
@@ -74,6 +87,8 @@ class _Surveyor:
         recording = self._record(node)
         if recording.reason in reasons.HEAVY and self._write_out_casts(node, recording):
             recording = self._record(node)
+        if recording.is_complete:
+            self._rehearse(node, recording)
         try:
             return self._understood(node, recording)
         except Inexpressible as refusal:
@@ -91,18 +106,46 @@ class _Surveyor:
             return "an argument's type is not known"
         return None
 
-    def _record(self, node: fx.Node) -> Recording:
+    def _values(self, node: fx.Node) -> dict[fx.Node, Any]:
         """Each input gets an object of its own. Dynamo may have one for two nodes whose gradients differ."""
         with self.fake_mode:
             for source in node.all_input_nodes:
                 if source not in self.stand_ins:
                     self.stand_ins[source] = tree_map_only(Tensor, Tensor.detach, example(source))
-        return record(node, {source: self.stand_ins[source] for source in node.all_input_nodes}, self.fake_mode)
+        return {source: self.stand_ins[source] for source in node.all_input_nodes}
+
+    def _record(self, node: fx.Node) -> Recording:
+        return record(node, self._values(node), self.fake_mode)
+
+    def _rehearse(self, node: fx.Node, recording: Recording) -> None:
+        """Notes what eager saves of the call, and gives its readers the layouts that its results really have."""
+        values = self._values(node)
+        if recording.work and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in examples([node])):
+            self.saves[node] = rehearsal.saves(node, values)
+        given, made, traced = tensors_in(list(values.values())), tensors_in(recording.result), examples([node])
+        if any(depends_on_data(extent) for tensor in given + made for extent in (*tensor.shape, *tensor.stride())):
+            return
+        if len(made) != len(traced) or not all(map(_agree, made, traced)):
+            return
+        orders = None
+        is_repeatable = recording.work and not recording.written and not recording.draws
+        if is_repeatable and not all(map(is_row_major, given)):
+            orders = rehearsal.real_orders(node, values)
+        real = dict(zip(made, orders or (), strict=False))
+        with self.fake_mode:
+            laid = tree_map_only(Tensor, lambda x: _laid_out(x, real.get(x)), recording.result)
+        if any(hints(a.stride()) != hints(b.stride()) for a, b in zip(tensors_in(laid), traced, strict=True)):
+            self.stand_ins[node] = laid
+            self.mislaid.add(node)
 
     def _item(self, node: fx.Node) -> Role:
         source, index = node.args
         assert isinstance(source, fx.Node)
         value = example(node)
+        if source in self.stand_ins and isinstance(index, int) and isinstance(value, Tensor):
+            with self.fake_mode:
+                self.stand_ins[node] = self.stand_ins[source][index].detach()
+            self.mislaid.update([node] * (source in self.mislaid))
         if isinstance(self.roles[source], Kept) or not isinstance(index, int) or not isinstance(value, Tensor):
             return Kept()
         return View([Leaf(tuple(value.shape), value.dtype, (), source, index % len(example(source)))])
@@ -145,15 +188,16 @@ class _Surveyor:
             for seen, real in zip(expected, made, strict=True):
                 self.memory.join(seen, real)
             return View(terms)
-        orders: list[Any] = [dense_order(tensor) for tensor in expected]
+        orders: list[Any] = [dense_order(tensor) for tensor in tensors_in(self.stand_ins.get(node, value))]
         if None in orders:
             raise Inexpressible(reasons.MUTATION if recording.written else "its result is not dense")
         self._check_gradients(node, recording)
         if self.has_accelerator and expected[0].device.type == "cpu":
             raise Inexpressible("it runs on the host")
+        places = self.memory.of(node) if self.mislaid.isdisjoint(node.all_input_nodes) else self.memory.under(made)
         if recording.written:
             self.memory.replace(self._target(node, recording), node)
-        elif not recording.work or self.memory.of(node) & outside or len(self.memory.of(node)) != len(made):
+        elif not recording.work or places & outside or len(places) != len(made):
             raise Inexpressible("its results share memory")
         return Covered(terms, orders, recording.work, bool(recording.written))
 
@@ -173,6 +217,12 @@ class _Surveyor:
         if target is None or any(tensor is not recording.result for tensor in recording.written):
             raise Inexpressible(reasons.MUTATION)
         return target
+
+
+def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
+    if order is None or order == dense_order(tensor):
+        return tensor.detach()
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:

@@ -12,6 +12,7 @@ from torch import fx
 from topsc.capture.extents import Extent, is_one
 
 Shape = tuple[Extent, ...]
+NARROW = (torch.float16, torch.bfloat16)
 Scalar = bool | int | float | torch.SymInt | torch.SymFloat
 
 
@@ -51,6 +52,11 @@ class Shift(Formula):
 @dataclass(frozen=True, eq=False)
 class Norm(Formula):
     """Each element depends on its whole row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Term):
+    """Its operand, at a place where eager rounds it to 16 bits. `narrow.py` says whether a region does too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +151,21 @@ def norm(template: str, name: str, x: Term, *numbers: Scalar) -> Term:
 
 def cast(x: Term, dtype: torch.dtype) -> Term:
     return x if x.dtype == dtype else formula(f"cast({{0}}, {spelling(dtype)})", "converted", dtype, x)
+
+
+def only_moves(term: Term) -> bool:
+    """Whether each of its elements is one of its operands'."""
+    if isinstance(term, Pad):
+        return term.value == 0
+    if isinstance(term, Formula):
+        return isinstance(term, Shift) or term.name == "detached"
+    return not isinstance(term, Stored | Reduce | Full)
+
+
+def stored(x: Term) -> Term:
+    """The result of one of eager's kernels."""
+    is_rounded = isinstance(x, Stored) or only_moves(x) or (isinstance(x, Formula) and x.name == "converted")
+    return x if is_rounded or x.dtype not in NARROW else Stored(x.shape, x.dtype, (x,))
 
 
 def reshape(x: Term, shape: Iterable[Extent]) -> Term:

@@ -37,7 +37,7 @@ def _sharing(found):
     return [(i, j) for i, j in itertools.combinations(range(len(found)), 2) if memory[i] == memory[j]]
 
 
-def _steps(tensor):
+def steps(tensor):
     return [step for step, extent in zip(tensor.stride(), tensor.shape, strict=True) if extent > 1 and tensor.numel()]
 
 
@@ -62,7 +62,7 @@ def assert_same_call(function, fused, *arguments, tolerance=None):
         for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
             assert_near(mine, other, f"{kind} {index}", tolerance=tolerance)
     for index, (mine, other) in enumerate(zip(actual[0], expected[0], strict=True)):
-        assert _steps(mine) == _steps(other), f"result {index} has strides {mine.stride()}, not {other.stride()}"
+        assert steps(mine) == steps(other), f"result {index} has strides {mine.stride()}, not {other.stride()}"
         assert mine.requires_grad == other.requires_grad, f"result {index} differs in requires_grad"
     assert _sharing(actual[0] + actual[1]) == _sharing(expected[0] + expected[1])
 

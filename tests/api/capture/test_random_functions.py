@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same_call, tensors
+from capture_trials import capture_trial
 
 import topsc
 
@@ -78,3 +79,12 @@ def test_a_random_function_agrees_with_eager_at_every_size(seed):
     for size in SIZES:
         with topsc.backend("interpret" if size is SIZES[1] else "torch"), torch.set_grad_enabled(seed % 5 != 0):
             assert_same_call(function, fused, *arguments(*size))
+
+
+def pytest_generate_tests(metafunc):
+    if "program" in metafunc.fixturenames:
+        metafunc.parametrize("program", range(metafunc.config.getoption("--programs") or 30))
+
+
+def test_a_random_training_step_has_eagers_masks_gradients_strides_and_memory(program):
+    capture_trial(random.Random(program))
