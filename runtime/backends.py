@@ -1,9 +1,8 @@
 """Which of the three backends runs a call."""
 
 import os
+import sys
 from typing import Any
-
-from torch.compiler import is_dynamo_compiling
 
 from topsc.grammar.errors import TopsError
 from topsc.runtime.private_threads import borrowed_choice, choice, lend_choice, recall_choice
@@ -22,6 +21,11 @@ def _checked(name: str, what: str) -> str:
     return name
 
 
+def _is_traced() -> bool:
+    """Whether Dynamo is reading this code. Choosing a backend does not import torch."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 class backend:
     """Within `with topsc.backend(name)`, this thread's ops run on that backend, and so do their backward passes.
 
@@ -35,13 +39,13 @@ class backend:
     def __enter__(self) -> None:
         choice.outer = (*choice.outer, choice.name)
         choice.name = self.name
-        if not is_dynamo_compiling():
+        if not _is_traced():
             lend_choice()
 
     def __exit__(self, *_: Any) -> None:
         choice.name = choice.outer[-1]
         choice.outer = choice.outer[:-1]
-        if not (choice.outer or is_dynamo_compiling()):
+        if not (choice.outer or _is_traced()):
             recall_choice()
 
 

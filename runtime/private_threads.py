@@ -4,16 +4,11 @@ They take PyTorch's thread-local state from the caller of `backward()`, and none
 missing, they have no choice.
 """
 
+import sys
 import threading
 from typing import Any
 
-import torch
-
 _LOAN = "topsc.backend"
-_stash: Any = getattr(torch._C, "_stash_obj_in_tls", None)
-_unstash: Any = getattr(torch._C, "_remove_obj_from_tls", None)
-_is_stashed = getattr(torch._C, "_is_key_in_tls", lambda key: False)
-_stashed: Any = getattr(torch._C, "_get_obj_in_tls", None)
 lenders: set[int] = set()
 
 
@@ -25,21 +20,32 @@ class _Choice(threading.local):
 choice = _Choice()
 
 
+def _native(name: str) -> Any:
+    """A function of `torch._C`, or None. Choosing a backend does not import torch."""
+    return getattr(sys.modules.get("torch._C"), name, None)
+
+
+def _loan() -> dict[str, Any] | None:
+    is_stashed, stashed = _native("_is_key_in_tls"), _native("_get_obj_in_tls")
+    return stashed(_LOAN) if is_stashed and stashed and is_stashed(_LOAN) else None
+
+
 def lend_choice() -> None:
     """Until `recall_choice`, this thread's choice is seen by autograd's threads while they work for it."""
     # Torch 2.11 can take nothing back, and a thread that ends with an object stashed can abort an exiting process.
-    if _stash and _stashed and (_unstash or threading.current_thread() is threading.main_thread()):
-        if not _is_stashed(_LOAN):
-            _stash(_LOAN, vars(choice))
+    is_safe = _native("_remove_obj_from_tls") or threading.current_thread() is threading.main_thread()
+    if is_safe and (stash := _native("_stash_obj_in_tls")):
+        if _loan() is None:
+            stash(_LOAN, vars(choice))
         lenders.add(threading.get_ident())
 
 
 def recall_choice() -> None:
     lenders.discard(threading.get_ident())
-    if _unstash and _is_stashed(_LOAN) and _stashed(_LOAN) is vars(choice):
-        _unstash(_LOAN)
+    if (unstash := _native("_remove_obj_from_tls")) and _loan() is vars(choice):
+        unstash(_LOAN)
 
 
 def borrowed_choice() -> str | None:
     """On a thread of autograd's, the choice of the thread that called `backward()`."""
-    return _stashed(_LOAN).get("name") if lenders and _is_stashed(_LOAN) else None
+    return loan.get("name") if lenders and (loan := _loan()) else None

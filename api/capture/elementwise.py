@@ -46,7 +46,7 @@ _OF_FLOATS = {
 
 
 def _floats(out: Tensor, *operands: Any) -> Sequence[Any]:
-    """Where no tensor is a float, PyTorch computes in its default dtype, and the language in f32."""
+    """Where no tensor is a float, PyTorch computes in its default dtype, but declared results are checked under f32."""
     tensors = [x for x in operands if isinstance(x, Term)]
     if out.dtype == torch.float32 or not out.dtype.is_floating_point or any(x.dtype.is_floating_point for x in tensors):
         return operands

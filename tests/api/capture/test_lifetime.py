@@ -174,12 +174,11 @@ def test_a_users_thread_and_its_backward_pass_do_not_see_anothers_backend():
     with topsc.backend("interpret"):
         (thread := threading.Thread(target=look)).start()
         thread.join()
-    assert seen == [None, None, "torch" if private_threads._unstash else None]
+    assert seen == [None, None, "torch" if private_threads._native("_remove_obj_from_tls") else None]
 
 
 def test_a_block_holds_for_its_own_thread_without_pytorchs_thread_local_objects(monkeypatch):
-    for name, missing in {"_stash": None, "_unstash": None, "_stashed": None, "_is_stashed": lambda key: False}.items():
-        monkeypatch.setattr(private_threads, name, missing)
+    monkeypatch.setattr(private_threads, "_native", lambda name: None)
     with topsc.backend("interpret"):
         assert backends.chosen() == "interpret"
     assert backends.chosen() is None
