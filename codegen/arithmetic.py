@@ -74,7 +74,7 @@ def extreme(op: str, a: Code, b: Code, dtype: DType) -> Code:
 
 def _power(sheet: Sheet, value: Apply, base: Code, exponent: Code) -> Code:
     dtype, power = value.dtype, value.args[1]
-    exact = value.op == "pow_rn"
+    exact = value.op == "pow_rn" and dtype is DType.f32
     known = power.value if isinstance(power, Literal) and isinstance(power.value, int | float) else None
     if dtype.is_float and known in (0.5, -0.5):
         return call("tl.sqrt" + "_rn" * exact if known > 0 else "tl.rsqrt", base)
@@ -84,8 +84,8 @@ def _power(sheet: Sheet, value: Apply, base: Code, exponent: Code) -> Code:
             result = infix(result, "*", base)
         one = number(1, dtype)
         return result if known > 0 else call("tl.div_rn", one, result) if exact else infix(one, "/", result)
-    if exact:
-        return _to(sheet.helper("power", _to(base, DType.f64), _to(strong(exponent, dtype), DType.f64)), dtype)
+    if value.op == "pow_rn":
+        return sheet.helper("power_rn", base, strong(exponent, dtype))
     if dtype.is_float:
         return sheet.helper("power", base, strong(exponent, dtype))
     return _to(sheet.helper("integer_power", base, strong(exponent, dtype)), dtype)
@@ -133,7 +133,7 @@ def spelled(sheet: Sheet, value: Apply, args: list[Code]) -> Code:
             return sheet.helper(f"{op}_f64" if source is DType.f64 else op, x)
         case "log1p":
             return sheet.helper(op, x)
-        case "exp" | "sigmoid" if source is DType.f32:
+        case "exp" | "sigmoid" | "floor" if source is DType.f32:
             return sheet.helper(op, x)
         case "quick_exp":
             return call("tl.exp", x)

@@ -13,7 +13,7 @@ from topsc.dsl.graph import Broadcast, Graph, Map, Node, Rounding
 from topsc.dsl.rounding import with_rounding
 
 _EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
-"""For f32. A GPU has only correctly rounded quotients and roots of f64."""
+"""Quotients and roots of f64 are correctly rounded in any case."""
 
 
 def select_instructions(graph: Graph) -> Graph:
@@ -35,7 +35,8 @@ def select_instructions(graph: Graph) -> Graph:
 def _selected(node: Map, own: Rounding, operands: list[Rounding]) -> Node:
     is_f32 = node.dtype.wide is DType.f32
     if own is Rounding.EXACT:
-        return Map(_EXACT[node.op], node.args, node.dtype) if is_f32 and node.op in _EXACT else node
+        has_form = node.op == "pow" or (is_f32 and node.op in _EXACT)
+        return Map(_EXACT[node.op], node.args, node.dtype) if has_form else node
     if node.op in ("add", "sub") and Rounding.FUSED in operands:
         at = operands.index(Rounding.FUSED)
         (a, b), c = node.args[at].operands, node.args[1 - at]

@@ -54,6 +54,22 @@ def power(x, y):
     size = tl.where(negative & odd, -1.0 * size, size)
     return tl.where((x < 0) & (x > float("-inf")) & ~whole, float("nan"), size)
 
+def power_rn(x, y):
+    """In f64, and by squaring under a small whole power, so that a result that can be exact is."""
+    square, times = tl.broadcast(x.to(tl.float64), y.to(tl.float64))
+    general, result = power(square, times), tl.full(square.shape, 1, tl.float64)
+    bits = tl.where(tl.abs(times) < 64, tl.abs(times), 0).to(tl.int32)
+    for bit in tl.static_range(6):
+        result = tl.where((bits >> bit & 1) == 1, result * square, result)
+        square *= square
+    is_whole = (bits == tl.abs(times)) & (tl.abs(result) < float("inf"))
+    return tl.where(is_whole, tl.where(times < 0, 1 / result, result), general).to(x.dtype)
+
+def floor(x):
+    """A GPU's takes a subnormal for 0."""
+    below = tl.floor(x)
+    return tl.where(below > x, -1.0, below)
+
 def integer_power(x, y):
     """By squaring. Under a negative power only 1 and -1 leave anything."""
     x, y = tl.broadcast(x.to(tl.int64), y.to(tl.int64))

@@ -290,7 +290,8 @@ class Output:
     `order` lists the axes, outermost first; `like` names an input whose order to take. With neither, it is
     channels-last where its inputs are, else contiguous. `alias` says whether it may share memory with an input or
     another output: `"never"` for a result, `"must"` for `view(v)`, `"may"` for a gradient. One that may alias is a view
-    only of inputs that are in `Graph.viewable`, and is the same tensor as an equal output.
+    only of inputs that are in `Graph.viewable`, and is the same tensor as an equal output. An `exact` one is rounded as
+    a value that reaches a comparison is.
     """
 
     name: str
@@ -298,6 +299,7 @@ class Output:
     order: tuple[int, ...] | None = None
     like: str | None = None
     alias: str = "never"
+    exact: bool = False
 
 
 @dataclass(frozen=True, eq=False)

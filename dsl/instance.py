@@ -117,7 +117,7 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
     graph = Graph(
         definition.name,
         inputs,
-        tuple(Output(name, final[placed.node], placed.order, placed.like, placed.alias) for name, placed in outputs),
+        tuple(Output(name, final[x.node], x.order, x.like, x.alias, x.exact) for name, x in outputs),
         origins,
         title,
         frozenset(node.name for node in sources),
@@ -144,7 +144,7 @@ def _variable(node: syntax.Expression | None) -> str | None:
     match node:
         case syntax.Name():
             return node.name
-        case syntax.Call(function=syntax.Name(name="layout" | "view"), arguments=[inner, *_]):
+        case syntax.Call(function=syntax.Name(name="layout" | "view" | "exact"), arguments=[inner, *_]):
             return _variable(inner)
     return None
 

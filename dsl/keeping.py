@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from topsc.dsl.algebra import apply, constant_under, is_zero, substitute
+from topsc.dsl.algebra import apply, constant_under, is_zero, literal, mul, substitute, where
 from topsc.dsl.gradients import Backward
 from topsc.dsl.graph import Graph, Input, Map, Node, Reduce, Scatter, topological
 from topsc.dsl.min_cut import min_cut
@@ -59,7 +59,10 @@ def choose_residuals(
 
     own = forward.nodes()
     differentiable = set(own)
-    wide = (under_jumps(nodes) | row_values(own).keys()) - _rounded([*own, *nodes])
+    signs = {apply(op, output.node, 0) for output in forward.outputs for op in ("le", "gt")}  # rounding keeps these
+    wide = (under_jumps(node for node in nodes if node not in signs) | row_values(own).keys()) - _rounded(
+        [*own, *nodes]
+    )
     stored: dict[Node, Fate] = dict(zip(forward.inputs, fates.inputs, strict=True))
     places: dict[Node, int] = {}
     for index, (output, fate) in enumerate(zip(forward.outputs, fates.outputs, strict=False)):
@@ -92,19 +95,18 @@ def _rounded(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
-def with_masks_from_results(forward: Graph, whole: Backward) -> Backward:
-    """`x <= 0` is `relu(x) <= 0`, so a result that is kept in any case can stand in for `x`."""
-    masks: dict[Node, Node] = {}
-    for output in forward.outputs:
+def through_results(forward: Graph, whole: Backward, fates: Fates) -> Backward:
+    """The backward pass with values worked out from the results that are kept in any case, where they can be."""
+    jumping = under_jumps(whole.graph.nodes())
+    found: dict[Node, Node] = {}
+    for output, fate in zip(forward.outputs, fates.outputs, strict=False):
         result = inner = output.node
         if isinstance(inner, Map) and inner.op == "cast" and inner.args[0].dtype is inner.dtype:
             inner = inner.args[0]
-        match inner:
-            case Map("where", (Map("le", (x, bound)) as mask, zero, chosen)) if chosen is x:
-                if is_zero(bound) and is_zero(zero):
-                    masks |= {mask: apply("le", result, 0), inner: inner, result: result}
+        if fate == "kept":
+            found |= _inverses(inner, result) | {inner: inner if inner in jumping else result, result: result}
     graph = whole.graph
-    new = substitute((output.node for output in graph.outputs), masks)
+    new = substitute((output.node for output in graph.outputs), found)
     graph = replace(
         graph,
         outputs=tuple(replace(output, node=new[output.node]) for output in graph.outputs),
@@ -112,3 +114,24 @@ def with_masks_from_results(forward: Graph, whole: Backward) -> Backward:
         rounding={**graph.rounding, **carried_over(graph.rounding, new)},
     )
     return replace(whole, graph=graph)
+
+
+def _inverses(activation: Node, result: Node) -> dict[Node, Node]:
+    """What the gradients of ReLU, leaky ReLU and ELU read, from their results, which have their inputs' signs."""
+    match activation:
+        case Map("where", (Map("le", (x, bound)) as mask, low, high)) if high is x and is_zero(bound) and is_zero(low):
+            return {mask: apply("le", result, 0)}
+        case Map("where", (Map("gt", (x, bound)) as mask, high, low)) if is_zero(bound) and _unscaled(high)[0] is x:
+            positive, (curve, factor) = apply("gt", result, 0), _unscaled(low)
+            if curve is x:
+                return {mask: positive}
+            if isinstance(curve, Map) and curve.op == "expm1" and _unscaled(curve.args[0])[0] is where(mask, 0, x):
+                return {mask: positive, curve: where(positive, 0, mul(result, 1 / factor))}
+    return {}
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """A node without its positive literal factor, and that factor."""
+    if isinstance(node, Map) and node.op == "mul" and (factor := literal(node.args[1]) or 0) > 0:
+        return node.args[0], factor
+    return node, 1

@@ -122,6 +122,9 @@ class _Printer:
                 stack += [(node, phrase), *((operand.node, None) for operand in reversed(phrase.operands))]
 
     def result(self, output: Output, text: str) -> str:
+        if output.exact:
+            self.phrases.builtins.add("exact")
+            text = f"exact({text})"
         if output.alias == "must":
             self.phrases.builtins.add("view")
             return f"view({text})"

@@ -13,17 +13,19 @@ from dataclasses import replace
 from topsc.dsl.algebra import constant_under, literal
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import COMPARISONS, Graph, Map, Node, Reduce, Rounding
+from topsc.dsl.reals import Formula, Number
+from topsc.dsl.sizes import Size
 
 _STEPS = COMPARISONS | {"floor", "floordiv", "mod", "sign"}
 """The last bit of an operand can change the whole result."""
 _KINKS = frozenset(["abs", "maximum", "minimum", "max", "min"])
 """The last bit of an operand can change the whole gradient."""
 _ROOTS = frozenset(["sqrt", "rsqrt", "log", "log1p", "pow"])
-"""An operand that is a last bit too low gives NaN."""
-_EXPONENTIALS = frozenset(["exp", "expm1", "sumexp"])
-"""An operand that should cancel to 0 overflows instead, if the last bit of a huge product is left over."""
+"""An operand that is a last bit too low gives NaN, as does a negative base under a power that is not quite whole."""
+_MAGNIFIERS = frozenset(["exp", "expm1", "sumexp", "pow", "sigmoid", "tanh", "erf", "sin", "cos"])
+"""A last operand that should cancel to 0 would be huge instead, if the last bit of a huge product were left over."""
 _NEVER_NEGATIVE = frozenset(["exp", "sigmoid", "abs", "sqrt", "rsqrt", "var", "sumexp"])
-_KEEPS_SIGN = frozenset(["", "add", "mul", "div", "sum", "prod", "max", "min", "minimum", "cast", "promote", "detach"])
+_KEEPS_SIGN = frozenset(["", "mul", "div", "sum", "prod", "max", "min", "minimum", "cast", "promote", "detach"])
 _FLOAT8 = (DType.f8e4m3, DType.f8e5m2)
 
 
@@ -31,8 +33,11 @@ def with_rounding(graph: Graph) -> Graph:
     """The graph with a `Rounding` for each of its values. Those that have one keep it."""
     nodes = graph.nodes()
     results = [output.node for output in graph.outputs]
-    exact = _under(nodes, _sensitive(nodes, results))
-    unfused = exact | _under(nodes, (node.operands[0] for node in nodes if _op(node) in _EXPONENTIALS))
+    nonnegative = _nonnegative(nodes)
+    asked = [output.node for output in graph.outputs if output.exact]
+    exact = _under(nodes, [*asked, *_sensitive(nodes, results, nonnegative)])
+    divisors = {node.operands[1] for node in nodes if _op(node) == "div"} - nonnegative
+    unfused = exact | _under(nodes, [*divisors, *(x.operands[-1] for x in nodes if _op(x) in _MAGNIFIERS)])
     readers = Counter([*results, *(operand for node in nodes for operand in node.operands)])
     rounding = {node: Rounding.EXACT if node in exact else Rounding.FAST for node in nodes}
     for node in nodes:
@@ -59,15 +64,14 @@ def _under(
     return found
 
 
-def _sensitive(nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+def _sensitive(nodes: Sequence[Node], results: Sequence[Node], nonnegative: set[Node]) -> list[Node]:
     """The values whose last bit can make a large difference."""
     differentiated = _under(nodes, results, lambda node: _op(node) != "detach")
-    nonnegative = _nonnegative(nodes)
     found: list[Node] = []
     for node in nodes:
         op = _op(node)
         if op in _ROOTS:
-            found += {node.operands[0]} - nonnegative
+            found += () if node.operands[0] in nonnegative else node.operands
         elif op in _STEPS:
             found += () if _tests_finiteness(node) else node.operands
         elif (op in _KINKS and node in differentiated) or (op and (not node.dtype.is_float or node.dtype in _FLOAT8)):
@@ -85,8 +89,10 @@ def _nonnegative(nodes: Sequence[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in nodes:
         op, operands = _op(node), node.operands
-        if constant_under(node) is not None:
-            holds = (literal(node) or 0) >= 0
+        if (constant := constant_under(node)) is not None:
+            holds = _is_count(constant.value)
+        elif op == "add":  # a parameter that is added is taken for an `eps`
+            holds = all(x in found or (constant_under(x) is not None and literal(x) is None) for x in operands)
         elif op == "mul" and operands[0] is operands[1]:
             holds = True
         else:
@@ -94,6 +100,13 @@ def _nonnegative(nodes: Sequence[Node]) -> set[Node]:
         if holds:
             found.add(node)
     return found
+
+
+def _is_count(number: Number) -> bool:
+    """Whether it is a literal that is not negative, or is made of sizes and such literals, as a mean's divisor is."""
+    if isinstance(number, Formula):
+        return all(map(_is_count, number.args))
+    return isinstance(number, Size) or (isinstance(number, int | float) and number >= 0)
 
 
 def carried_over(rounding: Mapping[Node, Rounding], new: Mapping[Node, Node]) -> dict[Node, Rounding]:

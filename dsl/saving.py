@@ -12,7 +12,7 @@ from topsc.dsl.algebra import constant_under, is_zero, neg, promote, substitute,
 from topsc.dsl.facts import Facts
 from topsc.dsl.gradients import Backward, Source, backward, gradient_indices
 from topsc.dsl.graph import Graph, Input, Map, Node, Output, Reduce, topological
-from topsc.dsl.keeping import Fates, choose_residuals, with_masks_from_results
+from topsc.dsl.keeping import Fates, choose_residuals, through_results
 from topsc.dsl.rewrites import Simplifier, simplify
 from topsc.dsl.rounding import carried_over, with_rounding
 from topsc.dsl.stored import results_to_read, statistics_to_save
@@ -81,7 +81,7 @@ def _with_residuals(
     """
     stored: dict[Node, int] = {}
     while True:
-        whole = with_masks_from_results(graph, backward(graph, wanted, range(len(graph.outputs))))
+        whole = through_results(graph, backward(graph, wanted, range(len(graph.outputs))), fates)
         chosen = choose_residuals(graph, whole, fates, facts.values, stored)
         if not chosen.extra:
             return graph, whole, chosen.results

@@ -58,12 +58,13 @@ class Unbound:
 
 @dataclass(frozen=True)
 class Placed:
-    """A tensor, with the wishes of `layout` and `view` for the case that it is returned."""
+    """A tensor, with the wishes of `layout`, `view` and `exact` for the case that it is returned."""
 
     node: Node
     order: tuple[int, ...] | None = None
     like: str | None = None
     alias: str = "never"
+    exact: bool = False
 
 
 class Ints(list[Any]):

@@ -15,8 +15,8 @@ from topsc.capture import explanation, modes, partial_gradients
 from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.cutting import Cut, cut
 from topsc.capture.fates import Custody
-from topsc.capture.narrow import to_round
 from topsc.capture.nodes import example, examples, line_of, name_of
+from topsc.capture.precision import Precision
 from topsc.capture.roles import Covered, Kept, Work
 from topsc.capture.survey import Survey, survey
 from topsc.capture.symbols import Numbers
@@ -40,12 +40,17 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     """
     numbers = Numbers(module.graph)
     numbers.answer_size_questions()
+    ending = getattr(module, "compile_subgraph_reason", None)
+    graph_break = ending.reason if ending is not None and ending.graph_break else None
     refused: dict[fx.Node, str] = {}
     while True:
-        builder = _Builder(survey(module.graph, refused), numbers)
+        builder = _Builder(survey(module.graph, refused), numbers, graph_break is not None)
         if not builder.refused:
             break
         refused |= builder.refused
+    if any(tensor.requires_grad for tensor in examples(module.graph.nodes)):
+        # Newest first, a checkpoint might be recomputed by a later graph, which saves other tensors.
+        _frames._set_lru_cache(False)
     restore_checkpoints(builder.graph, module)
     run, roles = fx.GraphModule(module, builder.graph, "Fused").forward, builder.roles
     if modes.has_switches(module.graph):
@@ -53,8 +58,6 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     kept = [
         (name_of(node), role, line_of(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
     ]
-    ending = getattr(module, "compile_subgraph_reason", None)
-    graph_break = ending.reason if ending is not None and ending.graph_break else None
 
     def fused(*args: Any) -> Any:
         if (observer := explanation.observer.get()) is None:
@@ -91,9 +94,9 @@ def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], li
 
 
 class _Builder:
-    def __init__(self, found: Survey, numbers: Numbers) -> None:
+    def __init__(self, found: Survey, numbers: Numbers, breaks: bool) -> None:
         self.roles, self.numbers, self.graph = found.roles, numbers, fx.Graph()
-        self.memory, self.custody, self.rounded = found.memory, Custody(found), to_round(found.roles)
+        self.memory, self.custody, self.precision = found.memory, Custody(found), Precision(found.roles, breaks)
         self.bypassed: set[fx.Node] = set()
         self.made: dict[fx.Node, Any] = {}
         self.refused: dict[fx.Node, str] = {}
@@ -129,7 +132,7 @@ class _Builder:
         def resolve(term: Term) -> Term:
             while isinstance(term, Leaf) and term.node in inside:
                 term = self.roles[term.node].terms[term.item or 0]  # type: ignore[union-attr]
-            if isinstance(term, Stored) and term not in self.rounded:
+            if isinstance(term, Stored) and not self.precision.is_rounded(term):
                 return resolve(term.operands[0])
             if isinstance(term, Reshape) and isinstance(inner := resolve(term.operands[0]), Reshape):
                 return merged.setdefault(term, reshape(inner.operands[0], term.shape))
@@ -138,14 +141,15 @@ class _Builder:
         results = [self._covered(node) for node in region.results]
         terms = [term for result in results for term in result.terms]
         orders = [order for result in results for order in result.orders]
-        return write(terms, orders, resolve, [item.op for item in work])
+        exact = [self.precision.is_exact(term) for term in terms]
+        return write(terms, orders, exact, resolve, [item.op for item in work])
 
     def _call(self, region: Cut) -> None:
         work = [item for node in region.members for item in self._covered(node).work]
         written = self._written(region, work)
         leaves = [argument.node for argument in written.arguments if isinstance(argument, Leaf)]
         op = _load(written.name, written.text, self._fates(region, leaves))
-        self.bypassed.update(map(self.memory.original, region.read_for_gradients()))
+        self.bypassed |= set(map(self.memory.original, region.read_for_gradients())).intersection(region.members)
         device = None if leaves else examples(region.members)[0].device
         call = self.graph.call_function(
             _caller(op, written.text, device, work, line_of(region.members[-1])),

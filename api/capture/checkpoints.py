@@ -29,17 +29,19 @@ def _restore(graph: fx.Graph) -> bool:
 
 
 def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    # Dynamo made arguments of the weights that the body reads. As the checkpoint's, saved-tensor hooks would copy them.
-    places = [place for place, argument in enumerate(args) if not isinstance(argument, nn.Parameter)]
-    if not any(isinstance(args[place], torch.Tensor) for place in places):
-        places = list(range(len(args)))  # a checkpoint finds the devices' generators through its tensors
-    weights = {place: argument for place, argument in enumerate(args) if place not in places}
+    # Dynamo made arguments of all that the body reads. As the checkpoint's, weights would be copied by saved-tensor
+    # hooks, and buffers could not change.
+    tensors = {place: x for place, x in enumerate(args) if isinstance(x, torch.Tensor)}
+    places = [place for place, x in tensors.items() if x.requires_grad and not isinstance(x, nn.Parameter)]
+    devices = {x.device for x in tensors.values()} - {tensors[place].device for place in places}
+    anchors = [torch.empty(0, device=device) for device in devices]  # a checkpoint finds generators through tensors
+    closed_over = {place: argument for place, argument in enumerate(args) if place not in places}
 
     def run(*given: Any) -> Any:
         rest = iter(given)
-        return body.forward(*[weights[place] if place in weights else next(rest) for place in range(count)])
+        return body.forward(*[closed_over[place] if place in closed_over else next(rest) for place in range(count)])
 
     count, options["use_reentrant"] = len(args), False
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
-    return checkpoint(run, *[args[place] for place in places], **options)
+    return checkpoint(run, *[args[place] for place in places], *anchors, **options)

@@ -44,13 +44,13 @@ def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
     """Regions and single nodes, in the order in which they are to run."""
     steps: list[fx.Node | Cut] = []
     stretch: list[fx.Node] = []
-    budget, holding = Budget(), Holding(list(roles))
+    budget, holdings = Budget(), [Holding(list(roles), growth) for growth in (1, 1024)]
     for node, role in roles.items():
         stretch.append(node)
         # A hook on a tensor would miss the gradient from readers inside the region that makes it.
         is_watched = any(map(watches_gradients, node.users))
         if budget.is_spent_by(node, role) or node.op == "output" or is_barrier(role) or is_watched:
-            steps += _Stretch(stretch, roles, holding).steps
+            steps += _Stretch(stretch, roles, holdings).steps
             stretch = []
     return steps
 
@@ -58,7 +58,7 @@ def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
 class _Stretch:
     """A run of nodes at whose end all that is needed later must have been stored."""
 
-    def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holding: Holding) -> None:
+    def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holdings: list[Holding]) -> None:
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}
         self.steps: list[fx.Node | Cut] = []
         self.waiting: dict[fx.Node, None] = {}
@@ -78,7 +78,8 @@ class _Stretch:
             if isinstance(roles[node], Kept):
                 self._provide(node.all_input_nodes)
                 waiting = self._beneath(x for x in self.waiting if isinstance(roles[x], Covered))
-                if holding.is_too_much({s for x in waiting for s in x.all_input_nodes}.difference(waiting), node):
+                held = {source for x in waiting for source in x.all_input_nodes}.difference(waiting)
+                if any(holding.is_too_much(held, node) for holding in holdings):
                     self._run_regions(waiting)
                 self.steps.append(node)
 

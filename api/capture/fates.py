@@ -11,7 +11,7 @@ from collections.abc import Collection
 from torch import fx, nn
 
 from topsc.capture.nodes import example, examples
-from topsc.capture.roles import View
+from topsc.capture.roles import Kept, View
 from topsc.capture.survey import Survey
 from topsc.dsl.keeping import Fate
 
@@ -29,9 +29,12 @@ class Custody:
         self.state = self.memory.of(*filter(_is_state, given))
 
     def _base(self, node: fx.Node) -> fx.Node:
-        while isinstance(self.roles[node], View):
+        """The node whose work made the tensor that this one is, or is a view of."""
+        while isinstance(role := self.roles[node], View) or (isinstance(role, Kept) and not role.work):
             place = self.memory.of(node)
-            node = next(source for source in node.all_input_nodes if self.memory.of(source) & place)
+            if (base := next((x for x in node.all_input_nodes if self.memory.of(x) & place), None)) is None:
+                break
+            node = base
         return node
 
     def fate(self, node: fx.Node, members: Collection[fx.Node]) -> Fate:

@@ -7,15 +7,18 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, fx
 
-from topsc.capture.extents import depends_on_data
+from topsc.capture.extents import constant, depends_on_data
 from topsc.capture.nodes import examples, is_plain, storage
 from topsc.runtime.private import hint
 
 
 class Holding:
-    """Sizes are those of the traced call. The graph's own arguments are the caller's, and count for nothing."""
+    """The graph's own arguments are the caller's, and count for nothing.
 
-    def __init__(self, nodes: Sequence[fx.Node]) -> None:
+    Sizes are those of the traced call, but each that can change is `growth` times larger.
+    """
+
+    def __init__(self, nodes: Sequence[fx.Node], growth: int) -> None:
         self.places = {node: place for place, node in enumerate(nodes)}
         self.bytes: dict[int, int] = {}
         self.last_use: dict[int, int] = {}
@@ -23,7 +26,7 @@ class Holding:
         for place, node in enumerate(nodes):
             for tensor in filter(is_plain, examples([node, *node.all_input_nodes])):
                 if (memory := storage(tensor)) not in self.bytes:
-                    self.bytes[memory] = 0 if node.op in ("placeholder", "get_attr") else _bytes(tensor)
+                    self.bytes[memory] = 0 if node.op in ("placeholder", "get_attr") else _bytes(tensor, growth)
                     change[place] += self.bytes[memory]
                 self.last_use[memory] = place
         for memory, place in self.last_use.items():
@@ -40,9 +43,9 @@ class Holding:
         return sum(self.bytes[memory] for memory in overdue) > self.eager_peak
 
 
-def _bytes(tensor: Tensor) -> int:
+def _bytes(tensor: Tensor, growth: int) -> int:
     """A size that depends on data is taken to be large, so that many such tensors do not wait."""
     count = 1
     for extent in tensor.shape:
-        count *= 1024 if depends_on_data(extent) else hint(extent)
+        count *= 1024 if depends_on_data(extent) else hint(extent) * (growth if constant(extent) is None else 1)
     return count * tensor.itemsize

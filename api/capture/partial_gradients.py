@@ -30,7 +30,7 @@ def watch(tensor: Tensor, line: str) -> None:
             warnings.warn(
                 f"topsc.fuse: the gradient seen at the tensor made at {line} lacks the share of the ops that read it "
                 "in the same fused region. Gradients of inputs and parameters are whole. To see all of it, call "
-                "register_hook or retain_grad inside the fused code, or fuse the code before and after it apart.",
+                "register_hook inside the fused code, or fuse the code before and after it apart.",
                 stacklevel=2,
             )
 
@@ -40,7 +40,7 @@ def watch(tensor: Tensor, line: str) -> None:
 def _is_asked_for(tensor: Tensor) -> bool:
     """Whether `torch.autograd.grad` is to return its gradient. Only the caller's frame, on any thread, tells that."""
     asked: list[Any] = tree_leaves([frame.f_locals["inputs"] for frame in _calls_of_grad()])
-    return any(each is tensor for each in asked)
+    return any(each is tensor or each is tensor.grad_fn for each in asked)
 
 
 def _calls_of_grad() -> Iterator[FrameType]:

@@ -33,7 +33,8 @@ _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
 class Recording:
     """`reason` says why the node has no terms. `is_complete` is false if the run was cut short.
 
-    It `draws` if it may use random numbers.
+    It `draws` if it may use random numbers. `unread` has the ids of tensors that eager saves, but does not read for
+    the gradient of its input: a norm's bias and running mean.
     """
 
     work: list[Work] = field(default_factory=list)
@@ -41,6 +42,7 @@ class Recording:
     reason: str | None = None
     is_complete: bool = True
     draws: bool = False
+    unread: set[int] = field(default_factory=set)
     result: Any = None
     terms: dict[int, tuple[Tensor, Term]] = field(default_factory=dict)
     casts: dict[int, torch.dtype | None] = field(default_factory=dict)
@@ -110,6 +112,8 @@ class _Watcher(TorchDispatchMode):
         written = _written(op, args, kwargs)
         self.recording.draws |= torch.Tag.nondeterministic_seeded in op.tags
         self.recording.written += [tensor for tensor in written if storage(tensor) in self.outside]
+        if "norm" in name:
+            self.recording.unread.update(id(_named(op, args, kwargs).get(key)) for key in ("bias", "running_mean"))
         if _depends_on_values(op, args):
             raise _Stop(reasons.DATA_DEPENDENT)
         if torch.Tag.inplace_view in op.tags:
@@ -198,8 +202,12 @@ def _rule_for(op: OpOverload) -> Rule | None:
     return RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
 
 
+def _named(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
 def _written(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    given = _named(op, args, kwargs)
     if "batch_norm" in op.name():  # some of their schemas do not tell
         return tensors_in([given.get("running_mean"), given.get("running_var")]) if given.get("training") else []
     return tensors_in([given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])

@@ -62,6 +62,11 @@ class _Surveyor:
 
     def assign(self, node: fx.Node, role: Role) -> None:
         self.roles[node] = role
+        if node in self.mislaid:
+            for real, traced in zip(tensors_in(self.stand_ins[node]), examples([node]), strict=True):
+                self.memory.join(real, traced)
+        if isinstance(role, View) and self.memory.original(node) is node and _is_returned_for_gradients(node):
+            self.roles[node] = Kept()  # read through, the view would get no gradient from its readers
         self.memory.note(node)
         if is_barrier(role):
             self.casts.clear()
@@ -121,7 +126,9 @@ class _Surveyor:
         """Notes what eager saves of the call, and gives its readers the layouts that its results really have."""
         values = self._values(node)
         if recording.work and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in examples([node])):
-            self.saves[node] = rehearsal.saves(node, values)
+            saves = rehearsal.saves(node, values)
+            relied_on = frozenset(x for x in saves.arguments if id(values[x]) not in recording.unread)
+            self.saves[node] = Saves(relied_on, saves.result)
         given, made, traced = tensors_in(list(values.values())), tensors_in(recording.result), examples([node])
         if any(depends_on_data(extent) for tensor in given + made for extent in (*tensor.shape, *tensor.stride())):
             return
@@ -217,6 +224,11 @@ class _Surveyor:
         if target is None or any(tensor is not recording.result for tensor in recording.written):
             raise Inexpressible(reasons.MUTATION)
         return target
+
+
+def _is_returned_for_gradients(node: fx.Node) -> bool:
+    value = example(node)
+    return isinstance(value, Tensor) and value.requires_grad and any(user.op == "output" for user in node.users)
 
 
 def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:

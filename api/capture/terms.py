@@ -56,7 +56,7 @@ class Norm(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Stored(Term):
-    """Its operand, at a place where eager rounds it to 16 bits. `narrow.py` says whether a region does too."""
+    """Its operand, at a place where eager rounds it to 16 bits. `precision.py` says whether a region does too."""
 
 
 @dataclass(frozen=True, eq=False)

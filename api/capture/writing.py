@@ -36,11 +36,16 @@ class Written:
 
 
 def write(
-    results: Sequence[Term], orders: Sequence[tuple[int, ...]], resolve: Callable[[Term], Term], ops: Sequence[str]
+    results: Sequence[Term],
+    orders: Sequence[tuple[int, ...]],
+    exact: Sequence[bool],
+    resolve: Callable[[Term], Term],
+    ops: Sequence[str],
 ) -> Written:
     """`resolve` looks through the leaves that lie inside the region. `ops` are ATen's names for the work in it."""
     writer = _Writer(results, resolve)
     returned = [writer.result(term, order) for term, order in zip(writer.results, orders, strict=True)]
+    returned = [f"exact({text})" if is_exact else text for text, is_exact in zip(returned, exact, strict=True)]
     ending = f"return {', '.join(returned)}"
     if len(ending) + 4 > _WIDTH and len(returned) > 1:
         ending = f"return ({_listed(returned, 4)})"

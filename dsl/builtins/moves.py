@@ -274,14 +274,14 @@ def layout(context: Context, x: Value, order: list[int] | None = None, *, like: 
     if (order is None) == (like is None):
         raise Mistake("layout needs an order of axes, or like=x, but not both")
     if order is not None:
-        return Placed(placed.node, order=_permutation(context, placed.node, order, "order"))
+        return Placed(placed.node, _permutation(context, placed.node, order, "order"), exact=placed.exact)
     like = like.x if isinstance(like, Broadcast) else like
     if not isinstance(like, Input):
         raise Mistake("like must be one of the op's tensor parameters", argument="like")
     if len(like.shape) != len(placed.node.shape):
         message = f"{context.name(like)} has {context.rank(like)}, but the value has {len(placed.node.shape)}"
         raise Mistake(message, argument="like")
-    return Placed(placed.node, like=like.name)
+    return Placed(placed.node, like=like.name, exact=placed.exact)
 
 
 @builtin
@@ -290,3 +290,8 @@ def view(context: Context, x: Value) -> Placed:
     if placed.order is not None or placed.like is not None:
         raise Mistake("a view has the layout of what it views, so it cannot be given another")
     return dataclasses.replace(placed, alias="must")
+
+
+@builtin
+def exact(context: Context, x: Value) -> Placed:
+    return dataclasses.replace(_placed(context, x, "exact's x"), exact=True)

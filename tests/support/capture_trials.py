@@ -27,6 +27,7 @@ STEPS = """
 {a}.masked_fill({b} >= 0.3, -7.3) | ({a} == -7.3) * {b} | ({a} * 3).floor() * {b} | {a}.clamp(-0.3, 0.1)
 {a} - {a}.amax({i}, keepdim=True) | ({a} == {a}.amin({i}, keepdim=True)) * {b} | torch.maximum({a}, {b}) | {a}.abs()
 F.leaky_relu({a}, 0.25) | F.hardtanh({a}, -0.3, 0.1) | ({a} * 10).round() + {b}
+({a} / 0.7).amax({i}, keepdim=True) - {a} / 0.7 | F.leaky_relu_({a} * 2, 0.25)
 """
 SMOOTH = """
 {a}.sin() | {a}.tanh() | {a}.sigmoid() | F.gelu({a} + {b}) | F.silu({a}) * {b} | {a}.softmax({i}) | {a}.log_softmax({i})

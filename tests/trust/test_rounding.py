@@ -14,6 +14,7 @@ IN_PYTORCH = {name: getattr(torch, name) for name in ("floor", "sqrt", "log", "e
 IN_PYTORCH |= {"max": lambda x: x.amax(-1, keepdim=True), "min": lambda x: x.amin(-1, keepdim=True)}
 IN_PYTORCH |= {"softmax": lambda x: x.softmax(-1), "cast": torch.Tensor.to, "detach": torch.Tensor.detach}
 IN_PYTORCH |= {"log_softmax": lambda x: x.log_softmax(-1), "i32": torch.int32, "f32": torch.float32}
+IN_PYTORCH |= {"sigmoid": torch.sigmoid, "exact": lambda x: x}
 IN_PYTORCH |= {"flip": lambda x, axis: x.flip(axis), "f8e4m3": torch.float8_e4m3fn, "concat": torch.cat}
 
 
@@ -45,6 +46,8 @@ def assert_same_bits(got, want):
         "softmax(-(x * -s))",
         "log_softmax(x / 3 + zeros)",
         "exp(x * s - max(x) * s)",
+        "2 ** (x * s - max(x) * s)",
+        "sigmoid(x * s - max(x) * s)",
         "exp(s * x - detach(max(flip(x, 1) * s)))",
     ],
 )
@@ -79,6 +82,8 @@ def test_backward_divides_as_forward_did_though_only_forward_compares(compiled):
         "x * s - floor(x * s)",
         "x * s == max(x * s)",
         "x * x - y * y == 0",
+        "1 / (x * s + y * s)",
+        "floor(x * 1e-40)",
         "floor(x * 1e7 + 0.5)",
     ],
 )
@@ -87,10 +92,12 @@ def test_a_product_is_rounded_for_all_its_readers(text, compiled):
     assert_same_bits(*both(text, x=x, y=-x, s=0.3))
 
 
-@pytest.mark.parametrize("text", ["sqrt(x * x - y * y)", "sqrt(1 - x / y * (x / y))", "sqrt(x * s - min(x) * s)"])
+@pytest.mark.parametrize(
+    "text", ["sqrt(x * x - y * y)", "sqrt(1 - x / y * (x / y))", "sqrt(x * s - min(x) * s)", "sqrt(y * y + x * x * s)"]
+)
 def test_a_root_is_not_taken_of_a_rounding_error(text, compiled):
     x = torch.randn(16, 64)
-    assert_close(*both(text, x=x, y=-x, s=0.3))
+    assert_close(*both(text, x=x, y=-x, s=0.3 if "min" in text else -1.0))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +111,8 @@ def test_a_root_is_not_taken_of_a_rounding_error(text, compiled):
         "(x / y) // 1",
         "floor(flip(concat([x / y, y], 1), 0) * 2 + 1)",
         "floor(max(x / y))",
+        "exact(x / y)",
+        "(-1) ** (x / y)",
         "floor(sqrt(y * y))",
         "floor(y ** (whole * 0 + 3))",
         "cast(cast(x / y * 0.0625, f8e4m3), f32)",
@@ -133,6 +142,22 @@ def test_captured_min_max_quantising_gives_eagers_levels(compiled):
 
     x = torch.randn(256, 64)
     assert_same_bits(topsc.fuse(levels)(x), levels(x))
+
+
+def floor_after_a_break(q):
+    torch._dynamo.graph_break()
+    return q.floor()
+
+
+@pytest.mark.parametrize("step", [torch.frac, lambda q: q.sort().values.int(), floor_after_a_break])
+def test_a_captured_quotient_is_exact_for_a_step_outside_its_region(step, compiled):
+    y, whole = (t.contiguous() for t in torch.meshgrid(torch.arange(1.0, 65), torch.arange(1.0, 65), indexing="ij"))
+    assert_same_bits(topsc.fuse(lambda x, y: step(x / y * 2))(whole * y, y), step(whole * 2))
+
+
+def test_a_whole_power_of_an_f64_is_whole(compiled):
+    powers = torch.arange(16.0, dtype=torch.float64)[None]
+    assert op_of("cast(10 ** z, i64)", "z")(powers).tolist() == [[10**k for k in range(16)]]
 
 
 def test_a_captured_logarithm_of_a_power_of_its_base_is_whole(compiled):

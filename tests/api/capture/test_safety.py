@@ -10,6 +10,7 @@ from against_eager import checked
 from footprints import peak_bytes, saved_bytes
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import topsc
 
@@ -53,6 +54,10 @@ def test_stored_scores_agree_with_their_logsumexp():
         lambda x: x + torch.finfo(x.dtype).min == torch.finfo(x.dtype).min,
         lambda x: x * 0 + 2048 == torch.arange(2044, 2052),
         lambda x: (x * 0.37 * 30).long(),
+        lambda x: (x / 0.7).amax(-1, keepdim=True) - x / 0.7,
+        lambda x: torch.full_like(x, 0.3).float() + x,
+        lambda x: torch.bucketize(x * 0.37 + x, x.view(-1)),
+        lambda x: (x + 0.1) * x > 0,
         lambda x: ((y := x * 0.37).view(-1), y.float()),
     ],
 )
@@ -93,16 +98,27 @@ def by_retain_grad(x, hidden, loss):
 
 
 @pytest.mark.parametrize("ask", [by_grad, by_grad_with_the_input, by_hook, by_retain_grad])
-@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[1:]], ids=["whole", "view"])
-def test_looking_at_the_partial_gradient_of_a_returned_tensor_warns(ask, view):
+@pytest.mark.parametrize("same", [lambda t: t, lambda t: t.float()], ids=["itself", "converted to its own dtype"])
+def test_looking_at_the_partial_gradient_of_a_returned_tensor_warns(ask, same):
     def block(x):
-        hidden = view(x * 2)
-        return hidden, hidden * 4
+        hidden = x * 2
+        return same(hidden), hidden * 4
 
     x = torch.ones(3, requires_grad=True)
     hidden, scaled = topsc.fuse(block)(x)
     with pytest.warns(UserWarning, match=r"topsc.fuse: the gradient .*test_safety.py:\d+ lacks"):
         ask(x, hidden, (hidden + scaled).sum())
+
+
+@pytest.mark.parametrize("view", [lambda t: t.view(2, 8), lambda t: t.chunk(2)[1], lambda t: (t * 2).T])
+def test_a_returned_view_gets_its_whole_gradient(view):
+    def block(x):
+        hidden = view(x @ x)
+        return hidden, hidden.tanh()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    with warnings.catch_warnings(action="error"):
+        assert_close(*(torch.autograd.grad(y.sum(), [x, hidden]) for hidden, y in (topsc.fuse(block)(x), block(x))))
 
 
 def test_whole_gradients_are_given_quietly():
@@ -151,7 +167,16 @@ class Codebook(nn.Module):
         return (x - self.codes[(x @ self.codes.T).argmax(-1)]).square()
 
 
-@pytest.mark.parametrize("kind", [MovingAverage, Cloning, Rescaled, Codebook])
+class Drifting(nn.LayerNorm):
+    def __init__(self):
+        super().__init__(4)
+
+    def forward(self, x):
+        self.bias.data.add_(1)
+        return F.gelu(super().forward(x))
+
+
+@pytest.mark.parametrize("kind", [MovingAverage, Cloning, Rescaled, Codebook, Drifting])
 def test_backward_sees_state_as_it_was_in_forward(kind):
     module, x = kind(), torch.randn(3, 4, requires_grad=True)
     pair = topsc.fuse(copy.deepcopy(module)), module
@@ -218,6 +243,8 @@ def test_tensors_from_inference_mode_can_be_trained_on():
         lambda x: x.roll(1, 2).relu(),
         lambda x: x.roll(1, 2).relu().as_strided((2, 144), (144, 1)) + 1,
         lambda x: x.roll(1, 2).contiguous().sin(),
+        lambda x: ((y := x.roll(1, 2)), y.permute(0, 2, 3, 1).reshape(-1, 4).relu_())[0],
+        lambda x: ((y := x.roll(1, 2)).contiguous(memory_format=torch.channels_last).mul_(2), y + 0)[1],
         lambda x: x.roll(1, 2).reshape(2, -1).sin(),
         lambda x: F.batch_norm(x.transpose(2, 3), x[0, :, 0, 0], x[1, :, 0, 0].exp()).relu(),
     ],
@@ -235,6 +262,34 @@ def test_a_chunked_loss_frees_each_chunks_logits(chunks):
     arguments, chunked = (torch.randn(8 * chunks, 8), torch.randn(8, 512), torch.arange(8 * chunks)), topsc.fuse(loss)
     assert_close(chunked(*arguments), loss(*arguments))
     assert peak_bytes(chunked, *arguments) <= 2.1 * peak_bytes(loss, *arguments)
+
+
+def test_the_peak_stays_low_at_larger_sizes_than_were_traced():
+    def loss(hidden, head):
+        wide = head.float()
+        return sum((rows @ wide).logsumexp(-1).sum() for rows in hidden.chunk(16))
+
+    head, chunked = torch.randn(32, 512).half(), topsc.fuse(loss)
+    for rows in (32, 48, 1024):
+        chunked(hidden := torch.randn(rows, 32), head)
+    assert peak_bytes(chunked, hidden, head) <= 3 * peak_bytes(loss, hidden, head)
+
+
+def test_a_checkpoint_is_recomputed_by_the_graph_that_ran_it():
+    def loss(x, weight):
+        weight = weight * 2
+        return sum((rows @ weight).logsumexp(-1).sum() for rows in x.chunk(4))
+
+    def gradient(function):
+        return torch.autograd.grad(sum(checkpoint(function, x, weight, use_reentrant=False) for x in batches), weight)
+
+    weight, batches = torch.randn(16, 32, requires_grad=True), (torch.randn(8, 16), torch.randn(256, 16))
+    assert_close(gradient(topsc.fuse(loss)), gradient(loss), rtol=1e-4, atol=1e-3)
+
+
+def test_a_checkpointed_block_may_update_its_statistics():
+    block = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())
+    checked(lambda x: checkpoint(block, x, use_reentrant=False).sin(), torch.randn(4, 8, requires_grad=True))
 
 
 class Residual(nn.Module):
@@ -258,12 +313,16 @@ class Branches(nn.ModuleList):
         lambda: nn.Sequential(*[Residual() for _ in range(3)]),
         lambda: Branches(nn.Linear(8, 8) for _ in range(16)),
         lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Softmax(-1), nn.Linear(8, 8)),
+        lambda: nn.Sequential(
+            nn.Linear(8, 8), nn.SELU(True), nn.Linear(8, 8), nn.LeakyReLU(0.1, True), nn.Linear(8, 8)
+        ),
     ],
-    ids=["residual", "branches", "results"],
+    ids=["residual", "branches", "results", "in place"],
 )
 def test_no_more_is_saved_for_backward_than_eager_saves(make, dtype):
     module, x = make().to(dtype), torch.randn(2, 4, 8, 8, dtype=dtype, requires_grad=True)
     assert saved_bytes(topsc.fuse(copy.deepcopy(module)), x) <= saved_bytes(module, x)
+    checked(module.float(), x.detach().float().requires_grad_())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
