@@ -145,7 +145,8 @@ def _compare(function, fused, size, dtype, asks):
         for at, (mine, theirs) in enumerate(zip(getattr(got, what), getattr(want, what), strict=True)):
             assert_near(mine, theirs, f"{what}[{at}]", tolerance=tolerance)
     mine, theirs = sum(got.saved.values()), sum(want.saved.values())
-    assert mine <= 1.05 * theirs, f"it saves {mine} bytes, and eager {theirs}"
+    statistics = 4  # a row's mean and scale are kept in f32, where eager on the CPU keeps 16-bit ones
+    assert mine <= 1.05 * theirs + statistics, f"it saves {mine} bytes, and eager {theirs}"
 
 
 def capture_trial(random, log=print):
