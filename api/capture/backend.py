@@ -29,7 +29,7 @@ from topsc.ops import Op
 from topsc.runtime.autograd import Fused
 
 # A fused function may call `backward()`, and Dynamo would then trace the runtime. This costs nothing per call.
-_frames = torch._C._dynamo.eval_frame
+_frames: Any = torch._C._dynamo.eval_frame
 _frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
