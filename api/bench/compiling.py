@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 import time
 from collections import defaultdict
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from topsc.bench.workload import Record, inspected
+from topsc.dsl.module import Module, from_source
 from topsc.ops import Op
 from topsc.runtime.kernels import Kernel
 
@@ -45,8 +45,11 @@ def variants(op: Op, calls: Iterable[Sequence[Any]], arch: str) -> Record:
 
 
 def _loaded_again(op: Op) -> Op:
-    """From its text and that of its imports, which is how an op is pickled, so with no graph and no plan."""
-    return pickle.loads(pickle.dumps(op))
+    """From its text and that of its imports, so with no graph and no plan."""
+    again: dict[Module, Module] = {}
+    for module in op.spec.module.files():
+        again[module] = from_source(module.source, {path: again[each] for path, each in module.imports.items()})
+    return Op(again[op.spec.module].ops[op.spec.name])
 
 
 def _forget_memos() -> None:

@@ -100,7 +100,8 @@ def test_check_reports_every_error_and_goes_on_to_the_next_file():
         ("show mlp.tops --arch sm_9", 2, "is no chip"),
         ("show mlp.tops --stage ptx --arch gfx942", 2, "--stage sass"),
         ("explain mlp.tops join --html nowhere/page.html", 2, "its folder does not exist"),
-        ("explain mlp.tops --html mlp.tops", 2, "not a page that topsc wrote"),
+        ("explain mlp.tops --html mlp.tops", 2, "is the spec itself"),
+        ("explain mlp.tops --html bad.tops", 2, "not a page that topsc wrote"),
     ],
 )
 def test_a_mistake_is_named_and_has_its_exit_status(line, status, said):
