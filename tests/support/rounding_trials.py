@@ -71,7 +71,8 @@ class RoundingDrawer(Drawer):
         self.program.nonempty.append(x.shape[axis])
         shape = with_axis(x.shape, axis, ONE) if form.startswith(("max(", "floor(sum")) else x.shape
         result = self.add(form.format(x.name, axis), shape, lambda s, t: function(t, axis), x)
-        result.exact = form in STEPS
+        is_copy = form.startswith("max(") and x.shape[axis] == ONE  # the greatest of one element is no step
+        result.exact = form in STEPS and not is_copy
         return result
 
 
