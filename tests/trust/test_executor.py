@@ -222,6 +222,18 @@ def test_shared_memory_needs_its_barriers(monkeypatch):
         transpose[(1, 1)](torch.randn(64, 64), torch.empty(64, 64), 64, 64)
 
 
+@triton.jit
+def chooses_a_parameter(out, bound, low, high):
+    at = tl.arange(0, 128)
+    tl.store(out + at, tl.where(at < bound, low + at, high + at))
+
+
+def test_a_thread_may_choose_which_parameter_to_load():
+    out = torch.empty(128, dtype=torch.int32)
+    chooses_a_parameter[(1,)](out, 50, -7, 1000)
+    assert out.tolist() == [at + (-7 if at < 50 else 1000) for at in range(128)]
+
+
 def test_a_device_assertion_is_raised():
     asserts_positive[(1,)](torch.ones(128))
     with pytest.raises(Fault, match="not positive"):
