@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from topsc.bench.host import no_collection
 from topsc.bench.workload import Function
 from topsc.codegen.target import Target
+from topsc.dsl.collector import collector_paused
 from topsc.runtime import machines
 
 Work = Callable[[], Any]
@@ -64,7 +64,7 @@ class Gpu:
 
     def _between_events(self, work: Work) -> tuple[float, float]:
         before, after = self.cuda.Event(enable_timing=True), self.cuda.Event(enable_timing=True)
-        with no_collection():
+        with collector_paused():
             start = time.perf_counter()
             before.record()
             work()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ import torch
 
 from topsc.bench import wrappers
 from topsc.bench.workload import COMPILED, TOPSC, Function, Record, Workload, differentiable
+from topsc.dsl.collector import collector_paused
 from topsc.runtime import binaries, private
 from topsc.runtime.backends import backend
 
@@ -80,7 +80,7 @@ def _race(contenders: Mapping[str, Function], given: Sequence[Any]) -> dict[str,
         function(*given)
         calls[name] = max(3, round(_ROUND_SECONDS / _round(function, given, 3)))
     best = dict.fromkeys(contenders, float("inf"))
-    with no_collection():
+    with collector_paused():  # a collection would be charged to whoever happened to be running
         for _ in range(_ROUNDS):
             for name, function in contenders.items():
                 best[name] = min(best[name], _round(function, given, calls[name]))
@@ -92,15 +92,3 @@ def _round(function: Callable[..., Any], given: Sequence[Any], calls: int) -> fl
     for _ in range(calls):
         function(*given)
     return (time.perf_counter() - start) / calls
-
-
-@contextlib.contextmanager
-def no_collection() -> Iterator[None]:
-    """A garbage collection would be charged to whoever happened to be running."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
