@@ -15,7 +15,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from cases import CASES, Case
+import workloads
+from cases import Case
 
 H100 = SimpleNamespace(
     name="H100",
@@ -122,12 +123,12 @@ def main() -> int:
         print(json.dumps({"failure": f"it needs a CUDA build of torch 2.14, not {torch.__version__}"}), flush=True)
         return 1
     with redirect_stdout(sys.stderr):  # a process's first compilation also imports most of Inductor
-        plan(CASES["add_rms_norm"], CASES["add_rms_norm"].small)
+        plan(workloads.ALL["add_rms_norm"], workloads.ALL["add_rms_norm"].small)
     print(json.dumps({"torch": str(torch.__version__)}), flush=True)
     for line in sys.stdin:
         try:
             with redirect_stdout(sys.stderr):
-                answer = plan(CASES[line.strip()], CASES[line.strip()].full)
+                answer = plan(workloads.ALL[line.strip()], workloads.ALL[line.strip()].full)
         except Exception as failure:
             answer = {"failure": f"{type(failure).__name__}: {failure}"}
         print(json.dumps(answer), flush=True)

@@ -41,9 +41,27 @@ def patch_merge(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return _ops().LigerLayerNormFunction.apply(merged, w, b, 1e-5)
 
 
-PEERS: dict[str, Callable[..., Any]] = {
-    peer.__name__: peer for peer in (swiglu, rope, add_rms_norm, unet_skip, patch_merge)
-}
+def scaled_rms_norm(x: Tensor, w: Tensor) -> Tensor:
+    return _ops().LigerRMSNormFunction.apply(x, w, 1e-6, 0.0, "llama", False)
+
+
+def scaled_layer_norm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    return _ops().LigerLayerNormFunction.apply(x, w, b, 1e-5)
+
+
+def row_softmax(x: Tensor) -> Tensor:
+    return _ops().LigerSoftmaxFunction.apply(x)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """Its forward pass works out the gradient too."""
+    return _ops().LigerCrossEntropyFunction.apply(logits, target, None, -100, 0.0, 0.0, "none")[0].float()
+
+
+_WORKLOADS = swiglu, rope, add_rms_norm, unet_skip, patch_merge
+_COMMON = scaled_rms_norm, scaled_layer_norm, row_softmax, cross_entropy
+PEERS: dict[str, Callable[..., Any]] = {peer.__name__: peer for peer in (*_WORKLOADS, *_COMMON)}
+"""By the name of the op."""
 
 
 def is_installed() -> bool:

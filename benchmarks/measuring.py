@@ -2,14 +2,15 @@
 
 import argparse
 import copy
+import fcntl
 import json
+import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 import workloads
-from cases import CASES, op_of
 from slices import worker
 from slices.journal import BAD, FAILED, PASSED, Journal, Outcome
 from slices.supervisor import PYTHON
@@ -22,18 +23,20 @@ from topsc.bench.workload import Record
 STEP = "benchmark"
 
 
-def command(names: list[str], parts: list[str], tune: bool = False, rehearse: bool = False) -> list[str]:
-    flags = ["--tune"] * tune + ["--rehearse"] * rehearse
+def command(
+    names: list[str], parts: list[str], tune: bool = False, rehearse: bool = False, in_turns: bool = False
+) -> list[str]:
+    flags = ["--tune"] * tune + ["--rehearse"] * rehearse + ["--in-turns"] * in_turns
     return [*PYTHON, str(Path(__file__).resolve()), *names, "--parts", *parts, *flags]
 
 
 def steps_of(name: str, parts: list[str], gpu: Gpu | None, tune: bool, rehearse: bool = False) -> list[Step]:
-    case, make = CASES[name], partial(workloads.workload, name, on_gpu=gpu is not None and not rehearse)
+    case, make = workloads.ALL[name], partial(workloads.workload, name, on_gpu=gpu is not None and not rehearse)
     decode = make(workloads.DECODE[name]) if name in workloads.DECODE else None
     steps = session.steps_for(make(case.medium if rehearse else case.full), make(case.small), decode, gpu, tune)
     arch = gpu.arch if gpu else session.DEFAULT_ARCH
     calls = workloads.changing_calls(name)
-    steps.append(Step(name, "variants", lambda: {"variants": compiling.variants(op_of(name), calls, arch)}))
+    steps.append(Step(name, "variants", lambda: {"variants": compiling.variants(workloads.op_for(name), calls, arch)}))
     return [step for step in steps if step.part in (*parts, "counts", "tune")]  # other tables need the floors
 
 
@@ -67,12 +70,28 @@ def measure(step: Step, gpu: Gpu | None, kept: Callable[[Record], Record]) -> Ou
     return Outcome(PASSED, record=kept(results))
 
 
+def take_turn(steps: dict[str, Step], gpu: Gpu, chosen: list[str]) -> int:
+    """Compiling takes far longer than timing, so processes compile side by side, and then have the GPU one by one.
+
+    The turn lasts until the descriptor that it returns is closed, as it is when the process ends.
+    """
+    lock = os.open(__file__, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    for unit in chosen:
+        with suppress(Exception):  # the unit meets it again, and reports it
+            steps[unit].warm_up()
+        gpu.cuda.empty_cache()
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--parts", nargs="+", required=True)
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--in-turns", action="store_true")
     options = parser.parse_args()
     if options.rehearse:
         import rehearsal
@@ -83,8 +102,10 @@ def main() -> None:
         steps = [
             s for name in options.names for s in steps_of(name, options.parts, gpu, options.tune, options.rehearse)
         ]
-        steps.sort(key=lambda step: step.part == "decode")  # both passes of all workloads are worth more
-        worker.serve({f"{step.name}:{step.part}": partial(measure, step, gpu, kept) for step in steps})
+        steps.sort(key=lambda step: (step.part == "decode", step.part == "gpu"))  # so each process gets some of each
+        named = {f"{step.name}:{step.part}": step for step in steps}
+        units = {unit: partial(measure, step, gpu, kept) for unit, step in named.items()}
+        worker.serve(units, *[partial(take_turn, named, gpu)] * options.in_turns)
 
 
 if __name__ == "__main__":

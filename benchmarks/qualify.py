@@ -21,7 +21,7 @@ from pathlib import Path
 import measuring
 import provenance
 import torch
-from cases import CASES
+import workloads
 from slices import journal as events
 from slices.journal import BAD, FINISHED, PASSED, SKIPPED, Journal
 from slices.supervisor import PYTHON, Step, Supervisor
@@ -34,6 +34,7 @@ LIMITS = {"smoke": 120, measuring.STEP: 300, "gpu-tests": 180, "tests": 300, "sa
 """The steps in order, with the seconds that one unit may take."""
 UNFINISHED = 3
 _TOOLS = ("memcheck", "racecheck")
+_BATCH = 8  # workloads for each process under compute-sanitizer, which is slow to start
 _SHOWN = 20
 
 
@@ -47,10 +48,11 @@ def steps(options: argparse.Namespace) -> dict[str, Step]:
     # With PyTorch's cache, an access beyond a tensor would land in memory that the process owns.
     uncached = shared | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     checked = {f"executor:{name}": [*smoke, name] for name in names} if rehearse else sanitized(smoke, names)
-    # What times the GPU has it to itself.
+    timed = measuring.command(names, ["gpu", "decode"], rehearse=rehearse, in_turns=True)
+    compiling = shared | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # else each process starts one for every core
     fields = {
         "smoke": dict(command=[*smoke, "--serve", *names], environment=shared, jobs=min(options.jobs, len(names))),
-        measuring.STEP: dict(command=measuring.command(names, ["gpu", "decode"], rehearse=rehearse)),
+        measuring.STEP: dict(command=timed, environment=compiling, jobs=min(options.jobs, len(names))),
         "gpu-tests": dict(command=[*pytest, "-m", "gpu"], environment=plugin),
         "tests": dict(command=[*pytest, "-m", "not gpu"], environment=plugin | shared, jobs=options.jobs, quiet=True),
         "sanitizer": dict(commands=checked, environment=uncached, jobs=options.jobs),
@@ -65,12 +67,14 @@ def sanitized(smoke: list[str], names: list[str]) -> dict[str, list[str]]:
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     flags = ["--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "application-only"]
     flags += ["--print-limit", "5"]
-    return {
-        f"{tool}:{name}": [program, "--tool", tool, "--kernel-name", f"kns={name}", *flags, *smoke, name]
-        for tool in _TOOLS
-        for name in names
-        if program
-    }
+    commands = {}
+    for start in range(0, len(names) if program else 0, _BATCH):
+        batch = names[start : start + _BATCH]
+        ops = dict.fromkeys(workloads.op_for(name).__name__ for name in batch)
+        kernels = [word for op in ops for word in ("--kernel-name", f"kns={op}")]
+        for tool in _TOOLS:
+            commands[f"{tool}:{'+'.join(batch)}"] = [program, "--tool", tool, *kernels, *flags, *smoke, *batch]
+    return commands
 
 
 def run_slice(chosen: dict[str, Step], journal: Journal, options: argparse.Namespace, deadline: float) -> None:
@@ -174,17 +178,17 @@ def parse(argv: list[str] | None) -> tuple[argparse.ArgumentParser, argparse.Nam
         help="the steps in order, each with its most time in this slice (default: %(default)s)",
     )
     add("--limit", type=seconds, metavar="SECONDS", help="the time for one workload or test (default: 120 to 300)")
-    add("--jobs", type=int, default=max(1, min(12, _cores() * 3 // 4)), help="processes for a step that times nothing")
+    add("--jobs", type=int, default=max(1, min(12, _cores() * 3 // 4)), help="processes at a time")
     add("--pytest", type=shlex.split, default=[], metavar="WORDS", help="for pytest, as in --pytest='tests/trust -k f'")
     add("--retry", action="store_true", help="run again, in the chosen steps, what did not pass")
     add("--mix-sources", action="store_true", help="go on although the source has changed; the report says so")
     add("--rehearse", action="store_true", help="on the tests' executor, in place of a GPU; nothing is timed")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.names if name not in CASES]:
-        parser.error(f"there is no workload {unknown[0]}; there are {', '.join(CASES)}")
+    if unknown := [name for name in options.names if name not in workloads.ALL]:
+        parser.error(f"there is no workload {unknown[0]}; there are {', '.join(workloads.ALL)}")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    options.names, out = list(dict.fromkeys(options.names or CASES)), options.out
+    options.names, out = list(dict.fromkeys(options.names or workloads.ALL)), options.out
     if out.exists() and not (out.is_dir() and ((out / events.NAME).exists() or not any(out.iterdir()))):
         parser.error(f"{out} exists, and is neither empty nor the folder of an earlier slice")
     if options.rehearse and (reason := importlib.import_module("rehearsal").missing()):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import liger_peers
 import measuring
-from cases import CASES
+import workloads
 from slices import supervisor
 from slices.journal import Journal
 
@@ -101,7 +101,10 @@ def parse(argv: list[str] | None) -> tuple[argparse.ArgumentParser, argparse.Nam
     )
     parser.add_argument("--in-process", action="store_true", help="for a debugger; a crash then ends the whole run")
     options = parser.parse_args(argv)
-    for what, words, known in (("workload", options.names, CASES), ("part", options.parts or [], ON_HOST + ON_GPU)):
+    for what, words, known in (
+        ("workload", options.names, workloads.ALL),
+        ("part", options.parts or [], ON_HOST + ON_GPU),
+    ):
         if unknown := [word for word in words if word not in known]:
             parser.error(f"there is no {what} {unknown[0]}; there are {', '.join(known)}")
     if options.docs and options.names:
@@ -128,7 +131,7 @@ def main(argv: list[str] | None = None) -> int:
             inductor = Inductor(options.inductor, stack) if options.inductor else None
         except (OSError, RuntimeError, ValueError) as failure:
             parser.error(f"--inductor {options.inductor}: {failure}")
-        names = list(dict.fromkeys(options.names or CASES))
+        names = list(dict.fromkeys(options.names or workloads.ALL))
         results = session.begin(gpu)
         results["versions"] |= {"inductor": inductor.version} if inductor else {}
         options.out.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 import workloads
-from cases import CASES
 from slices import worker
 from slices.journal import PASSED, Outcome
 
@@ -16,7 +15,7 @@ from topsc.bench.values import Answer
 
 
 def check(name: str, device: str) -> Outcome:
-    workload = workloads.workload(name, CASES[name].medium)
+    workload = workloads.workload(name, workloads.ALL[name].medium)
     with topsc.backend("triton"):
         timing.checked_error(Answer(workload, torch.device(device)), workload.op)
     return Outcome(PASSED)
@@ -24,7 +23,7 @@ def check(name: str, device: str) -> Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=CASES, metavar="NAME")
+    parser.add_argument("names", nargs="+", choices=workloads.ALL, metavar="NAME")
     parser.add_argument("--rehearse", action="store_true", help="on the executor, in place of a GPU")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch._dynamo
 
 from topsc.bench.workload import Function
 from topsc.codegen.target import Target
@@ -43,7 +44,8 @@ class Gpu:
         return machines.machine_for(self.backend, self.device).target
 
     def compile(self, function: Function) -> Function:
-        torch.compiler.reset()
+        """One function may serve many workloads, and past Dynamo's limit it would run as it is, in silence."""
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         return torch.compile(function, dynamic=False)
 
     def seconds(self, work: Work) -> float:

@@ -8,6 +8,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,15 @@ DEFAULT_ARCH = "sm_90"
 
 @dataclass(frozen=True)
 class Step:
-    """One part of the benchmark of the workload `name`. What `measure` gives is merged into that workload's record."""
+    """One part of the benchmark of the workload `name`. What `measure` gives is merged into that workload's record.
+
+    `warm_up` compiles what `measure` needs, and may share the GPU with other processes.
+    """
 
     name: str
     part: str
     measure: Callable[[], Record]
+    warm_up: Callable[[], None] = lambda: None
 
 
 def find_gpu() -> Gpu | None:
@@ -46,11 +51,14 @@ def steps_for(full: Workload, small: Workload, decode: Workload | None, gpu: Gpu
     parts["counts"] = lambda: counts.count(full, arch)
     parts["compile"] = lambda: {"compile": {TOPSC: compiling.seconds_to_source(full.op, full.arguments("meta"), arch)}}
     parts["host"] = lambda: {"host": host.host_times(small)}
+    steps = [Step(full.name, part, measure) for part, measure in parts.items()]
     if gpu:
-        parts["gpu"] = lambda: {"gpu": timing.time_passes(full, gpu)}
+        warm_up = partial(timing.warm_up, full, gpu)
+        steps.append(Step(full.name, "gpu", lambda: {"gpu": timing.time_passes(full, gpu)}, warm_up))
     if gpu and decode:
-        parts["decode"] = lambda: {"decode": timing.time_decode(decode, gpu)}
-    return [Step(full.name, part, measure) for part, measure in parts.items()]
+        warm_up = partial(torch.no_grad()(timing.warm_up), decode, gpu)
+        steps.append(Step(full.name, "decode", lambda: {"decode": timing.time_decode(decode, gpu)}, warm_up))
+    return steps
 
 
 def begin(gpu: Gpu | None) -> Record:

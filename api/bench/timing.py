@@ -39,6 +39,15 @@ def time_decode(workload: Workload, gpu: Gpu) -> Record:
         return _each_contender(workload, gpu, lambda function: _decode(function, workload, gpu))
 
 
+def warm_up(workload: Workload, gpu: Gpu) -> None:
+    """Calls each contender that compiles."""
+    for function in (workload.op, gpu.compile(workload.reference), *workload.peers.values()):
+        given = workload.arguments(gpu.device)
+        with backend(gpu.backend):
+            results = function(*given)
+            gradients(results, given, cotangents_for(results) if torch.is_grad_enabled() else [])
+
+
 def _each_contender(workload: Workload, gpu: Gpu, measure: Callable[[Function], Record]) -> Record:
     """A peer whose values differ is timed all the same, and one that breaks is noted; topsc may do neither."""
     op = Op(workload.op.spec)  # one that was called before it was tuned would keep its launches

@@ -58,9 +58,11 @@ class Worker:
         os.killpg(0, signal.SIGKILL)
 
 
-def serve(units: Mapping[str, Callable[[], Outcome]]) -> None:
+def serve(units: Mapping[str, Callable[[], Outcome]], prepare: Callable[[list[str]], object] = lambda _: None) -> None:
+    """`prepare` is told which units this process will run."""
     worker = Worker()
-    for unit in worker.chosen(list(units)):
+    prepare(chosen := worker.chosen(list(units)))
+    for unit in chosen:
         worker.begin(unit)
         try:
             outcome = units[unit]()

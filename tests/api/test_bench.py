@@ -2,10 +2,13 @@
 
 import argparse
 import dataclasses
+import fcntl
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import liger_peers
@@ -15,6 +18,7 @@ import run as benchmark
 import torch
 import workloads
 from cases import CASES, EXAMPLES, op_of
+from common_ops import COMMON
 from slices.supervisor import PYTHON
 from stand_in_cuda import StandInCuda, stand_in_gpu
 
@@ -424,7 +428,7 @@ def test_the_workloads_run_saves_as_it_goes_and_outlives_a_failure(no_gpu, tmp_p
 
 
 def test_the_workloads_run_times_liger_and_decode_on_a_gpu(gpu, tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(CASES, "rope", dataclasses.replace(CASES["rope"], full=CASES["rope"].small))
+    monkeypatch.setitem(workloads.ALL, "rope", dataclasses.replace(CASES["rope"], full=CASES["rope"].small))
     monkeypatch.setitem(workloads.DECODE, "rope", (1, 1, 2, 1, 8))
     monkeypatch.setattr(liger_peers, "is_installed", lambda: True)
 
@@ -469,6 +473,25 @@ def test_inductors_plan_for_swiglu_is_at_the_floor(no_gpu, tmp_path):
     )
     found = json.loads((tmp_path / "o" / "results.json").read_text())["workloads"]["swiglu"]
     assert found["counts"]["torch.compile"] == {"launches": [1, 1], "bytes": found["floor"]}
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_each_common_op_has_the_values_and_gradients_of_its_reference(name):
+    made = workloads.workload(name, COMMON[name].small)
+    timing.checked_error(Answer(made, torch.device("cpu")), made.op)
+    assert made.reference(*made.arguments("cpu")).shape == made.op(*made.arguments("meta")).shape
+
+
+def test_a_process_compiles_beside_others_and_then_waits_to_have_the_gpu_alone(gpu):
+    warmed, steps = threading.Event(), {"bad": session.Step("f", "gpu", dict, lambda: 1 / 0)}
+    steps["good"] = session.Step("g", "gpu", dict, warmed.set)
+    with open(measuring.__file__) as other, ThreadPoolExecutor(1) as pool:
+        fcntl.flock(other, fcntl.LOCK_SH)
+        turn = pool.submit(measuring.take_turn, steps, gpu, ["bad", "good"])
+        assert warmed.wait(60) and not wait([turn], 0.2).done
+        fcntl.flock(other, fcntl.LOCK_UN)
+        with os.fdopen(turn.result(60)), pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 @pytest.mark.parametrize("name", workloads.DECODE)

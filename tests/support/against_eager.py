@@ -77,17 +77,17 @@ def checked(function, *arguments, tolerance=None):
 
 def _step(model, batch, autocast):
     torch.manual_seed(1)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.autocast(tensors(batch)[0].device.type, torch.bfloat16, enabled=autocast):
         outputs = model(**batch)
     outputs["loss"].backward()
     values = {"loss": outputs["loss"], "logits": outputs["logits"], **dict(model.named_buffers())}
     return values, {name: weight.grad for name, weight in model.named_parameters()}
 
 
-def assert_same_step(model, batch, autocast=False):
-    """The loss, the logits, every buffer and every parameter's gradient, with the fused model in the interpreter."""
+def assert_same_step(model, batch, autocast=False, backend="interpret"):
+    """The loss, the logits, every buffer and every parameter's gradient."""
     fused = topsc.fuse(copy.deepcopy(model))
-    with topsc.backend("interpret"), warnings.catch_warnings():
+    with topsc.backend(backend), warnings.catch_warnings():
         warnings.filterwarnings("error", "topsc")
         actual = _step(fused, batch, autocast)
     expected = _step(model, batch, autocast)

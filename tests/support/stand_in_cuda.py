@@ -40,6 +40,9 @@ class StandInCuda:
     def synchronize(self):
         assert self._capturing is None
 
+    def empty_cache(self):
+        pass
+
     def _sleep(self, cycles):
         self.now += 1.0  # so that a spin between two events cannot be missed
         self.spins.append(cycles)

@@ -116,7 +116,7 @@ def agree(op, reference, *arguments, used=None, tolerance=None, **keywords):
     assert [got.requires_grad for got, _ in pairs] == [want.requires_grad for _, want in pairs]
     pairs = [pair for at, pair in enumerate(pairs) if pair[1].requires_grad and (used is None or at in used)]
     if pairs:
-        cotangents = [torch.randn(got.shape).to(got.dtype) for got, _ in pairs]
+        cotangents = [torch.randn(got.shape).to(got) for got, _ in pairs]
         ours, theirs = (
             torch.autograd.grad(
                 [pair[side] for pair in pairs],
