@@ -53,7 +53,7 @@ def steps(options: argparse.Namespace) -> dict[str, Step]:
     fields = {
         "smoke": dict(command=[*smoke, "--serve", *names], environment=shared, jobs=min(options.jobs, len(names))),
         measuring.STEP: dict(command=timed, environment=compiling, jobs=min(options.jobs, len(names))),
-        "gpu-tests": dict(command=[*pytest, "-m", "gpu"], environment=plugin),
+        "gpu-tests": dict(command=[*pytest, "-m", "gpu"], environment=plugin | compiling, jobs=options.jobs),
         "tests": dict(command=[*pytest, "-m", "not gpu"], environment=plugin | shared, jobs=options.jobs, quiet=True),
         "sanitizer": dict(commands=checked, environment=uncached, jobs=options.jobs),
     }
