@@ -10,10 +10,12 @@ from functools import cached_property
 
 from topsc.codegen.bodies import Dim, Task
 from topsc.codegen.filling import Filling, Hole
-from topsc.codegen.scalars import Apply
+from topsc.codegen.scalars import Apply, Scalar
 from topsc.codegen.target import Target
 from topsc.codegen.tiling import Group, Tiling
+from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
+from topsc.dsl.graph import FLOAT_ONLY
 from topsc.dsl.sizes import ONE, Size, maximum, minimum, product, size, total
 
 LINE_BYTES = 128
@@ -23,11 +25,19 @@ SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, wheth
 MOST_WARPS = 16
 LONG_BODY = 300  # operations for each element
 _KEPT = ("sigmoid", "tanh", "erf")  # too costly to work out again in a later stage
+_F64_FUNCTION = 100
 _LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "pow_rn": 40, "div_rn": 4, "tanh": 4, "erf": 4}
 
 
 def _power_of_two(number: int) -> int:
     return 1 << max(0, number - 1).bit_length()
+
+
+def _length(value: Scalar) -> int:
+    """About how many operations it takes. A chip has no instruction for a function of an f64."""
+    if not isinstance(value, Apply):
+        return 1
+    return _F64_FUNCTION if value.dtype is DType.f64 and value.op in FLOAT_ONLY else _LENGTHS.get(value.op, 1)
 
 
 class Tiler:
@@ -40,8 +50,7 @@ class Tiler:
         # A tile of the target's size gives each thread of four warps eight elements, or sixteen single bytes.
         self.per_warp = max(1, target.tile // 4) * (2 if self.itemsize == 1 else 1)
         # A long body is bound by arithmetic, and with fewer elements for each thread it compiles sooner and fits.
-        length = sum(_LENGTHS.get(value.op, 1) if isinstance(value, Apply) else 1 for value in body.scalars)
-        self.thinning = min(8, _power_of_two(length // LONG_BODY + 1))
+        self.thinning = min(8, _power_of_two(sum(map(_length, body.scalars)) // LONG_BODY + 1))
         self.outer_lanes = [dim for dim in body.dims if dim.outer and dim.lane]
         self.reducing = [sweep for task in body.tasks if task.reduces for sweep, _ in task.terms if sweep]
         self.along_lane = any(dim.lane for sweep in self.reducing for dim in sweep)

@@ -5,20 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 
+from topsc.codegen import scatters
 from topsc.codegen.target import Target
-from topsc.dsl.dtypes import DType
+from topsc.dsl.algebra import apply
 from topsc.dsl.facts import Facts
 from topsc.dsl.graph import (
-    COMPARISONS,
     Broadcast,
     Concat,
-    Constant,
     Graph,
-    Iota,
-    Map,
     Node,
     Permute,
     Reduce,
@@ -26,32 +22,23 @@ from topsc.dsl.graph import (
     Scatter,
     Slice,
 )
-from topsc.dsl.reals import Number
-from topsc.dsl.rounding import carried_over
-from topsc.dsl.sizes import ONE, Shape, Size, product, size
+from topsc.dsl.rounding import rewritten
+from topsc.dsl.sizes import ONE, Size, product, size
 
 COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
 MOST_TERMS = 4  # a reduction of so few is written out
 _PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
-def filled(value: Number, like: Node, dtype: DType | None = None) -> Node:
-    return Broadcast(Reshape(Constant(value, dtype or like.dtype), (ONE,) * len(like.shape)), like.shape)
-
-
-def apply(op: str, *args: Node) -> Node:
-    return Map(op, args, DType.bool if op in COMPARISONS else args[-1].dtype)
-
-
 def shifted_exp(x: Node, axes: tuple[int, ...]) -> Node:
     """`exp(x - peak)`, the terms of a `sumexp`."""
     peak = Reduce("max", x, axes)
-    finite = apply("lt", apply("abs", peak), filled(math.inf, peak))
-    return apply("exp", apply("sub", x, Broadcast(apply("where", finite, peak, filled(0.0, peak)), x.shape)))
+    finite = apply("lt", apply("abs", peak), math.inf)
+    return apply("exp", apply("sub", x, Broadcast(apply("where", finite, peak, 0), x.shape)))
 
 
 def divided(x: Node, count: Size) -> Node:
-    return apply("div", x, filled(count, x))  # as `mean` is, so that a norm shares the value
+    return apply("div", x, count)  # as `mean` is, so that a norm shares the value
 
 
 def _two_stages(node: Reduce) -> Node:
@@ -62,22 +49,6 @@ def _two_stages(node: Reduce) -> Node:
     count = product(x.shape[axis] for axis in axes)
     centred = apply("sub", x, Broadcast(divided(Reduce("sum", x, axes), count), x.shape))
     return divided(Reduce("sum", apply("mul", centred, centred), axes), count)
-
-
-def _as_reduction(node: Scatter) -> Node:
-    """A scatter with no atomics: each slot sums, in a fixed order, the elements that name it."""
-    axis, shape = node.axis, node.x.shape
-
-    def around(*middle: Size) -> Shape:
-        return (*shape[:axis], *middle, *shape[axis + 1 :])
-
-    both = around(node.extent, shape[axis])
-    wide_index = Map("promote", (node.index,), DType.i64)
-    x, index = (Broadcast(Reshape(part, around(ONE, shape[axis])), both) for part in (node.x, wide_index))
-    slots = Reshape(Iota(node.extent), tuple(node.extent if at == axis else ONE for at in range(len(both))))
-    slot = Broadcast(slots, both)
-    named = apply("or", apply("eq", index, slot), apply("eq", apply("add", index, filled(node.extent, index)), slot))
-    return Reshape(Reduce("sum", apply("where", named, x, filled(0.0, x)), (axis + 1,)), node.shape)
 
 
 def _written_out(node: Reduce) -> Node:
@@ -128,13 +99,10 @@ def choose_forms(graph: Graph, facts: Facts, target: Target, deterministic: bool
     nodes = graph.nodes()
     reused = broadcast_back(nodes)
     uses = Counter([*(x for node in nodes for x in node.operands), *(output.node for output in graph.outputs)])
-    new: dict[Node, Node] = {}
     shared: set[Node] = set()
     scattered: set[Node] = set()  # the values whose rows are in too many pieces for one program
-    origins = dict(graph.origins)
-    for node in nodes:
-        changed = any(new[operand] is not operand for operand in node.operands)
-        current = node.with_operands(new.__getitem__) if changed else node
+
+    def chosen(node: Node, current: Node) -> Node:
         if isinstance(current, Reduce):
             count = product(current.x.shape[axis] for axis in current.axes)
             if current.op not in _PAIRWISE:
@@ -145,13 +113,13 @@ def choose_forms(graph: Graph, facts: Facts, target: Target, deterministic: bool
             elif (one := _joined(current, lambda inner: inner not in shared)) is not current:
                 current = Reshape(one, node.shape)
         elif isinstance(current, Scatter) and deterministic:
-            current = _as_reduction(current)
+            current = scatters.in_a_fixed_order(current)
+        elif isinstance(current, Scatter) and scatters.is_sparse(current, facts):
+            current = scatters.compacted(current)
         elif _is_long_row(node, target) or not scattered.isdisjoint(node.operands):
             scattered.add(node)
-        new[node] = current
         if uses[node] > 1:
             shared.add(current)
-        if node in graph.origins:
-            origins.setdefault(current, graph.origins[node])
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))
+        return current
+
+    return rewritten(graph, chosen)

@@ -5,12 +5,10 @@ Kernels are compiled with contraction off, so the only fused multiply-adds are t
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from topsc.dsl.algebra import constant_under, neg
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Broadcast, Graph, Map, Node, Rounding
-from topsc.dsl.rounding import with_rounding
+from topsc.dsl.rounding import rewritten, with_rounding
 
 _EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
 """Quotients and roots of f64 are correctly rounded in any case."""
@@ -18,18 +16,13 @@ _EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
 
 def select_instructions(graph: Graph) -> Graph:
     graph = with_rounding(graph)
-    new: dict[Node, Node] = {}
-    origins = dict(graph.origins)
-    for node in graph.nodes():
-        changed = any(new[operand] is not operand for operand in node.operands)
-        current = node.with_operands(new.__getitem__) if changed else node
+
+    def selected(node: Node, current: Node) -> Node:
         if isinstance(current, Map) and current.dtype.is_float:
-            current = _selected(current, graph.rounding[node], [graph.rounding[x] for x in node.operands])
-        new[node] = current
-        if node in graph.origins:
-            origins.setdefault(current, graph.origins[node])
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return replace(graph, outputs=outputs, origins=origins, rounding={})
+            return _selected(current, graph.rounding[node], [graph.rounding[x] for x in node.operands])
+        return current
+
+    return rewritten(graph, selected)
 
 
 def _selected(node: Map, own: Rounding, operands: list[Rounding]) -> Node:

@@ -157,13 +157,19 @@ def to_f8(x, FRACTION: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr):
 def multiply(a, b):
     return a * b
 
+def greater(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def lesser(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
 def max_or_nan(x, axis: tl.constexpr):
-    """tl.max alone drops NaN."""
-    return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
+    """tl.max drops NaN."""
+    return tl.reduce(x, axis, greater)
 
 def min_or_nan(x, axis: tl.constexpr):
-    """tl.min alone drops NaN."""
-    return tl.min(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
+    """tl.min drops NaN."""
+    return tl.reduce(x, axis, lesser)
 
 def moments_add(count, mean, spread, x, live):
     """Welford's step. The spread is the sum of squared distances from the mean."""
@@ -188,7 +194,7 @@ def finite_or_zero(x):
 
 def sumexp_merge(peak, total, peak_b, total_b):
     """Each total is a sum of exp(x - peak)."""
-    top = tl.maximum(peak, peak_b, propagate_nan=tl.PropagateNan.ALL)
+    top = greater(peak, peak_b)
     shift = finite_or_zero(top)
     return top, tl.fma(total, tl.exp(peak - shift), total_b * tl.exp(peak_b - shift))
 
@@ -197,6 +203,7 @@ def sumexp_fold(peak, total, axis: tl.constexpr):
     return top, tl.sum(total * tl.exp(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
 '''
 
+_USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last argument of one, as in tl.reduce
 HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
 
 
@@ -206,5 +213,5 @@ def helper_sources(names: Iterable[str]) -> list[str]:
     while pending:
         if (name := pending.pop()) not in needed:
             needed.add(name)
-            pending += [word for word in re.findall(r"(?<![.\w])(\w+)\(", HELPERS[name]) if word in HELPERS]
+            pending += [word for word in re.findall(_USE, HELPERS[name]) if word in HELPERS]
     return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in needed]

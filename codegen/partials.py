@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from topsc.codegen.filling import Hole
-from topsc.codegen.forms import apply, divided, shifted_exp
+from topsc.codegen.forms import divided, shifted_exp
 from topsc.codegen.fusion import Member, Partials
 from topsc.codegen.indices import ORIGIN, index_of
 from topsc.codegen.lowering import held_as
@@ -15,6 +15,7 @@ from topsc.codegen.plan import Buffer, View
 from topsc.codegen.ranges import row_major
 from topsc.codegen.reductions import FIELDS
 from topsc.codegen.tiling import Tiling
+from topsc.dsl.algebra import apply
 from topsc.dsl.dtypes import DType
 from topsc.dsl.graph import Broadcast, Input, Node, Reduce, Slice, topological
 from topsc.dsl.sizes import ONE, Size, running_sums, size, total

@@ -8,7 +8,7 @@ from topsc.codegen.alignment import align
 from topsc.codegen.blocks import Tiler
 from topsc.codegen.bodies import Access, Body
 from topsc.codegen.filling import Filling, separate
-from topsc.codegen.forms import broadcast_back, choose_forms, filled
+from topsc.codegen.forms import broadcast_back, choose_forms
 from topsc.codegen.fusion import Fuser, Program
 from topsc.codegen.instructions import select_instructions
 from topsc.codegen.kernels import assemble
@@ -26,6 +26,7 @@ from topsc.codegen.staging import FEW_PARTS, heavy_nodes
 from topsc.codegen.target import Target
 from topsc.codegen.tiling import Group, Tiling
 from topsc.codegen.traffic import Traffic
+from topsc.dsl.algebra import zeros
 from topsc.dsl.dtypes import DType
 from topsc.dsl.facts import Facts
 from topsc.dsl.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
@@ -110,7 +111,7 @@ class _Planner:
         for node in reversed(nodes):
             if node in needed and not isinstance(node, Input):
                 if isinstance(node, Scatter):
-                    made = [copying(node, filled(0, node)), scattering(node)]
+                    made = [copying(node, zeros(node.shape, node.dtype)), scattering(node)]
                 else:
                     made = [reducing(node) if isinstance(node, Reduce) else copying(node, node)]
                 earlier.append(self.cutter.settle(made))

@@ -16,8 +16,6 @@ from topsc.dsl.graph import COMPARISONS, Graph, Map, Node, Reduce, Rounding
 from topsc.dsl.reals import Formula, Number
 from topsc.dsl.sizes import Size
 
-_STEPS = COMPARISONS | {"floor", "floordiv", "mod", "sign"}
-"""The last bit of an operand can change the whole result."""
 _KINKS = frozenset(["abs", "maximum", "minimum", "max", "min"])
 """The last bit of an operand can change the whole gradient."""
 _ROOTS = frozenset(["sqrt", "rsqrt", "log", "log1p", "pow"])
@@ -72,16 +70,19 @@ def _sensitive(nodes: Sequence[Node], results: Sequence[Node], nonnegative: set[
         op = _op(node)
         if op in _ROOTS:
             found += () if node.operands[0] in nonnegative else node.operands
-        elif op in _STEPS:
-            found += () if _tests_finiteness(node) else node.operands
-        elif (op in _KINKS and node in differentiated) or (op and (not node.dtype.is_float or node.dtype in _FLOAT8)):
+        elif is_step(node) or (op in _KINKS and node in differentiated) or (op and node.dtype in _FLOAT8):
             found += node.operands
     return found
 
 
-def _tests_finiteness(node: Node) -> bool:
-    a, b = node.operands[0], node.operands[-1]
-    return _op(node) in COMPARISONS and (a is b or literal(b) in (float("inf"), float("-inf")))
+def is_step(node: Node) -> bool:
+    """Whether the last bit of a float operand can change the whole result. A test for NaN or infinity is no step."""
+    if not (op := _op(node)) or not node.operands[0].dtype.is_float:
+        return False
+    if op in COMPARISONS:
+        a, b = node.operands
+        return a is not b and {literal(a), literal(b)}.isdisjoint((float("inf"), float("-inf")))
+    return op in ("floor", "floordiv", "mod", "sign") or not node.dtype.is_float
 
 
 def _nonnegative(nodes: Sequence[Node]) -> set[Node]:
@@ -112,3 +113,16 @@ def _is_count(number: Number) -> bool:
 def carried_over(rounding: Mapping[Node, Rounding], new: Mapping[Node, Node]) -> dict[Node, Rounding]:
     """The same choices, for the nodes that a rewrite has put in the old ones' places."""
     return {new[node]: choice for node, choice in rounding.items() if node in new and _op(new[node]) == _op(node)}
+
+
+def rewritten(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
+    """`rule` gets each node as it was, and with its operands replaced. Origins and roundings go to what it returns."""
+    new: dict[Node, Node] = {}
+    origins = dict(graph.origins)
+    for node in graph.nodes():
+        changed = any(new[operand] is not operand for operand in node.operands)
+        new[node] = rule(node, node.with_operands(new.__getitem__) if changed else node)
+        if node in graph.origins:
+            origins.setdefault(new[node], graph.origins[node])
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from topsc.dsl.algebra import constant_under
 from topsc.dsl.facts import Facts
-from topsc.dsl.graph import COMPARISONS, Graph, Input, Map, Node, Permute, Reduce, Reshape, topological
+from topsc.dsl.graph import Graph, Input, Map, Node, Permute, Reduce, Reshape, topological
+from topsc.dsl.rounding import is_step
 from topsc.dsl.sizes import ONE, Size, atom, product, total
 
 _TRAFFIC_PER_SAVED_BYTE = 50
@@ -109,29 +110,17 @@ def row_values(nodes: Iterable[Node], barred: Collection[Node] = ()) -> dict[Nod
 def _compared_extremes(nodes: Sequence[Node]) -> set[Node]:
     """The maxima and minima that are compared with their rows.
 
-    Two kernels need not round a row alike, so a saved maximum might equal none of the elements worked out again.
+    Two kernels need not sum a row in one order, so a saved maximum might equal none of the elements worked out again.
     """
     rows = row_values(nodes)
-    comparisons = [node for node in nodes if _jumps(node) and node not in rows]
+    comparisons = [node for node in nodes if is_step(node) and node not in rows]
     beneath = topological(comparisons, lambda node: isinstance(node, Map) and node.op == "exp")
     return {node for node in beneath if isinstance(node, Reduce) and node.op in ("max", "min")}
 
 
 def under_jumps(nodes: Iterable[Node]) -> set[Node]:
     """The values for which one that was rounded on its way to memory cannot stand in."""
-    return set(topological(node for node in nodes if _jumps(node) and not _tests_finiteness(node)))
-
-
-def _jumps(node: Node) -> bool:
-    """Whether the least change in an operand can change the node by much."""
-    if not isinstance(node, Map) or not node.args[0].dtype.is_float:
-        return False
-    return node.op in COMPARISONS or node.op in ("sign", "floor", "floordiv", "mod") or not node.dtype.is_float
-
-
-def _tests_finiteness(node: Node) -> bool:
-    constants = [constant_under(operand) for operand in node.operands]
-    return any(constant is not None and constant.value in (float("inf"), float("-inf")) for constant in constants)
+    return set(topological(node for node in nodes if is_step(node)))
 
 
 def _is_small(statistics: list[Node], rows: dict[Node, Reduce], forward: Graph, facts: Facts) -> bool:

@@ -116,6 +116,15 @@ def _interpreting() -> Iterator[None]:
         if not np.all(condition.data):
             raise IndexError(message)
 
+    def reduce_by_halves(reduction: Any, tiles: Sequence[Any]) -> Any:
+        """Triton's calls the combining function once for each element. A tile's axes are powers of two."""
+        (tile,), axis = tiles, reduction.axis
+        data = tile.handle.data
+        while data.shape[axis] > 1:
+            halves = (reduction.to_tensor(half, tile.dtype) for half in np.split(data, 2, axis))
+            data = reduction.combine_fn.fn(*halves).handle.data
+        return reduction.to_tensor(data.squeeze(axis), tile.dtype)
+
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(function)(*args, **kwargs)
 
@@ -128,6 +137,7 @@ def _interpreting() -> Iterator[None]:
         vars(builder).update(create_maximumf=functools.partial(extreme, np.maximum, True))
         vars(builder).update(create_minimumf=functools.partial(extreme, np.minimum, False))
         scope.set_attr(triton.JITFunction, "__call__", call)
+        scope.set_attr(interpreter.ReduceOps, "generic_reduce", reduce_by_halves)
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, triton.JITFunction):
                 scope.set_attr(tl.tensor, name, lambda *args, _member=member, **kwargs: call(_member, *args, **kwargs))
