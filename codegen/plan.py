@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from topsc.dsl.dtypes import DType
-from topsc.dsl.reals import Number
-from topsc.dsl.sizes import Shape, Size, Values
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.sizes import Shape, Size, Values
 from topsc.grammar.source import Span
 
 

@@ -4,34 +4,34 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from topsc.codegen.alignment import align
-from topsc.codegen.blocks import Tiler
-from topsc.codegen.bodies import Access, Body
-from topsc.codegen.filling import Filling, separate
-from topsc.codegen.forms import broadcast_back, choose_forms
-from topsc.codegen.fusion import Fuser, Program
-from topsc.codegen.instructions import select_instructions
-from topsc.codegen.kernels import assemble
-from topsc.codegen.layouts import place
-from topsc.codegen.lowering import Lowering, MustStore
-from topsc.codegen.memory import Memory, whole
-from topsc.codegen.narration import Narrator, with_inherited_names
-from topsc.codegen.partials import Storeroom, finishing, lay_out
-from topsc.codegen.pieces import Cutter, Piece, copying, reducing, scattering
+from topsc.codegen.cost.target import Target
+from topsc.codegen.kernel.kernels import assemble
+from topsc.codegen.kernel.sheet import Names, identifier
+from topsc.codegen.kernel.stages import Function, write_body
+from topsc.codegen.lower.instructions import select_instructions
+from topsc.codegen.lower.layouts import place
+from topsc.codegen.lower.lowering import Lowering, MustStore
+from topsc.codegen.lower.materialize import FEW_PARTS, heavy_nodes
+from topsc.codegen.lower.memory import Memory, whole
+from topsc.codegen.lower.pieces import Cutter, Piece, copying, reducing, scattering
+from topsc.codegen.lower.refinement import refine
+from topsc.codegen.lower.strategies import broadcast_back, choose_forms
 from topsc.codegen.plan import Buffer, Launch, Plan
-from topsc.codegen.refinement import refine
-from topsc.codegen.sheet import Names, identifier
-from topsc.codegen.stages import Function, write_body
-from topsc.codegen.staging import FEW_PARTS, heavy_nodes
-from topsc.codegen.target import Target
-from topsc.codegen.tiling import Group, Tiling
-from topsc.codegen.traffic import Traffic
-from topsc.dsl.algebra import zeros
-from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import Facts
-from topsc.dsl.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
-from topsc.dsl.rounding import with_rounding
-from topsc.dsl.sizes import ONE, Size, product
+from topsc.codegen.schedule.alignment import align
+from topsc.codegen.schedule.blocks import Tiler
+from topsc.codegen.schedule.bodies import Access, Body
+from topsc.codegen.schedule.filling import Filling, separate
+from topsc.codegen.schedule.fusion import Fuser, Program
+from topsc.codegen.schedule.partials import Storeroom, finishing, lay_out
+from topsc.codegen.schedule.remarks import Narrator, with_inherited_names
+from topsc.codegen.schedule.tiling import Group, Tiling
+from topsc.codegen.schedule.traffic import Traffic
+from topsc.dsl.ir.algebra import zeros
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.ir.rounding import with_rounding
+from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.symbolic.sizes import ONE, Size, product
 
 
 def plan(

@@ -33,7 +33,7 @@ def test_a_folder_imports_only_those_before_it(layer):
 
 def test_importing_topsc_and_the_compiler_loads_neither_torch_nor_triton():
     code = """
-import sys, topsc, topsc.codegen.planner, topsc.dsl.module, topsc.runtime.cache
+import sys, topsc, topsc.codegen.planner, topsc.dsl.check.module, topsc.runtime.launch.cache
 topsc.SpecError, topsc.ShapeError, topsc.TopsError, topsc.backend("torch"), dir(topsc)
 print(sorted({"torch", "triton", "numpy"} & set(sys.modules)))
 """

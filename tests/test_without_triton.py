@@ -17,7 +17,8 @@ from packaging.requirements import Requirement
 from torch.overrides import TorchFunctionMode
 
 import topsc
-from topsc.runtime import cache, evaluate, installed, machines, private
+from topsc.runtime.host import installed, private
+from topsc.runtime.launch import cache, evaluate, machines
 
 ROOT = Path(__file__).parent.parent
 MISSING = "needs Triton 3.6 or later, but Triton is not installed\nhint: "

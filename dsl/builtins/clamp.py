@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 from functools import cache, partial
 
-from topsc.dsl import operators
 from topsc.dsl.builtins.table import Operand, builtin
-from topsc.dsl.context import Context
-from topsc.dsl.graph import Node
-from topsc.dsl.values import Mistake, Value
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.semantics import operators
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import Mistake, Value
 
 
 @cache

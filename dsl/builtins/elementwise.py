@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from topsc.dsl import nodes, operators, scalars
 from topsc.dsl.builtins.table import AnyDType, Operand, builtin, register
-from topsc.dsl.context import Context
-from topsc.dsl.dtypes import DType
-from topsc.dsl.graph import FLOAT_ONLY, Iota, Map, Node
-from topsc.dsl.promotion import finite_range, scalar_dtype
-from topsc.dsl.reals import Number
-from topsc.dsl.sizes import Size, product
-from topsc.dsl.values import Mistake, OpenDType, RealRelation, Value
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import FLOAT_ONLY, Iota, Map, Node
+from topsc.dsl.semantics import nodes, operators, scalars
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.promotion import finite_range, scalar_dtype
+from topsc.dsl.semantics.values import Mistake, OpenDType, RealRelation, Value
+from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.sizes import Size, product
 
 
 def _function(name: str) -> Callable[..., Value]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from topsc.dsl import equating, nodes, operators, scalars
 from topsc.dsl.builtins.lists import as_ints
 from topsc.dsl.builtins.moves import inferred_position
 from topsc.dsl.builtins.table import builtin, convert, register
-from topsc.dsl.context import Context
-from topsc.dsl.facts import at_most
-from topsc.dsl.graph import Concat, Node
-from topsc.dsl.sizes import ONE, Size, running_sums, same, size, total
-from topsc.dsl.values import Mistake, Undecided, UnknownList, Value, count, is_integer, too_large
+from topsc.dsl.ir.graph import Concat, Node
+from topsc.dsl.semantics import equating, nodes, operators, scalars
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import Mistake, Undecided, UnknownList, Value, count, is_integer, too_large
+from topsc.dsl.symbolic.facts import at_most
+from topsc.dsl.symbolic.sizes import ONE, Size, running_sums, same, size, total
 from topsc.grammar import limits
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from topsc.dsl.builtins.table import Axes, builtin, convert
-from topsc.dsl.context import Context
-from topsc.dsl.graph import Node
-from topsc.dsl.operators import limit_length
-from topsc.dsl.sizes import Size
-from topsc.dsl.values import Ints, Mistake, UnknownList, Value, is_tensor, plain
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.operators import limit_length
+from topsc.dsl.semantics.values import Ints, Mistake, UnknownList, Value, is_tensor, plain
+from topsc.dsl.symbolic.sizes import Size
 
 
 def as_ints(sizes: list[Size] | tuple[Size, ...]) -> Ints:

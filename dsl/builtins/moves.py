@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from functools import partial
 
-from topsc.dsl import equating, nodes, operators, scalars
 from topsc.dsl.builtins.table import Axes, Operand, builtin, convert
-from topsc.dsl.context import Context
-from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import at_most, equal
-from topsc.dsl.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take
-from topsc.dsl.sizes import ONE, ZERO, Shape, Size, maximum, product
-from topsc.dsl.values import Mistake, Placed, Undecided, Value, too_large
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take
+from topsc.dsl.semantics import equating, nodes, operators, scalars
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import Mistake, Placed, Undecided, Value, too_large
+from topsc.dsl.symbolic.facts import at_most, equal
+from topsc.dsl.symbolic.sizes import ONE, ZERO, Shape, Size, maximum, product
 from topsc.grammar import limits
 
 

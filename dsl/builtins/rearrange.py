@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from functools import partial
 
-from topsc.dsl import equating, nodes
 from topsc.dsl.builtins.joins import stack
 from topsc.dsl.builtins.table import builtin, convert
-from topsc.dsl.context import Context
-from topsc.dsl.facts import at_most
-from topsc.dsl.graph import Node
-from topsc.dsl.sizes import Size, product
-from topsc.dsl.values import Mistake, Undecided, UnknownList, Value, count
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.semantics import equating, nodes
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import Mistake, Undecided, UnknownList, Value, count
+from topsc.dsl.symbolic.facts import at_most
+from topsc.dsl.symbolic.sizes import Size, product
 
 Side = list[list[str] | str]
 """Each axis as the names that make it up; an ellipsis outside parentheses stands alone."""

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from topsc.dsl import nodes, operators, scalars
 from topsc.dsl.builtins.table import Axes, builtin, convert, register
-from topsc.dsl.context import Context
-from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import at_most
-from topsc.dsl.graph import Map, Node, Reduce
-from topsc.dsl.reals import Number
-from topsc.dsl.sizes import ONE, Size, extreme_of, product, total
-from topsc.dsl.values import UNKNOWN, Mistake, UnknownList, Value, is_integer, is_number, plain
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Map, Node, Reduce
+from topsc.dsl.semantics import nodes, operators, scalars
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import UNKNOWN, Mistake, UnknownList, Value, is_integer, is_number, plain
+from topsc.dsl.symbolic.facts import at_most
+from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.sizes import ONE, Size, extreme_of, product, total
 
 Rule = Callable[[Context, Node, tuple[int, ...]], Node]
 """Reduces a tensor over checked axes, which it keeps with size 1."""

@@ -21,14 +21,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from topsc.dsl import operators, scalars
-from topsc.dsl.context import Context
-from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import Relation
-from topsc.dsl.graph import Node
-from topsc.dsl.reals import Number
-from topsc.dsl.sizes import size
-from topsc.dsl.values import (
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.semantics import operators, scalars
+from topsc.dsl.semantics.context import Context
+from topsc.dsl.semantics.values import (
     UNKNOWN,
     Mistake,
     OpenDType,
@@ -42,6 +39,9 @@ from topsc.dsl.values import (
     is_tensor,
     kind_of,
 )
+from topsc.dsl.symbolic.facts import Relation
+from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.sizes import size
 
 Operand = Node | Number
 AnyDType = DType | OpenDType

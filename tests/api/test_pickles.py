@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import topsc
-from topsc.dsl import static
+from topsc.dsl.check import static
 
 # Written by topsc 0.1.0, of `(ops, ops.outer)`. Never change it: add a sample for a new format.
 FORMAT_1 = (

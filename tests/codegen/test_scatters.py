@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import topsc
-from topsc.codegen import scatters
+from topsc.codegen.lower import scatters
 
 TAKE = "op f(table: [V, D], ids: i64[...]) { return take(table, ids) }"
 IDS = {

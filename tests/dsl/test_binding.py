@@ -4,9 +4,9 @@ import pickle
 
 import pytest
 
-from topsc.dsl.dtypes import DType
-from topsc.dsl.module import load_text
-from topsc.dsl.spec import TensorType
+from topsc.dsl.check.module import load_text
+from topsc.dsl.check.spec import TensorType
+from topsc.dsl.ir.dtypes import DType
 from topsc.grammar.errors import ShapeError
 
 

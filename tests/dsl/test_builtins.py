@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from topsc.dsl.dtypes import DType
-from topsc.dsl.module import load_text
-from topsc.dsl.spec import TensorType
-from topsc.runtime.evaluate import evaluate
+from topsc.dsl.check.module import load_text
+from topsc.dsl.check.spec import TensorType
+from topsc.dsl.ir.dtypes import DType
+from topsc.runtime.launch.evaluate import evaluate
 
 DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DType}
 INF, NAN = float("inf"), float("nan")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from topsc.dsl.module import load_text
+from topsc.dsl.check.module import load_text
 from topsc.grammar.errors import SpecError
 
 # A body, the text at the caret, and words of the error.

@@ -23,12 +23,9 @@ from small_graphs import (
     tensor,
 )
 
-from topsc.dsl import derivatives
-from topsc.dsl.algebra import add, apply, broadcast, div, mul, sub, where
-from topsc.dsl.batching import vmap
-from topsc.dsl.dtypes import DType
-from topsc.dsl.gradients import backward, jvp
-from topsc.dsl.graph import (
+from topsc.dsl.ir.algebra import add, apply, broadcast, div, mul, sub, where
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import (
     ARITHMETIC,
     FLOAT_ONLY,
     OTHER_MAPS,
@@ -43,8 +40,11 @@ from topsc.dsl.graph import (
     Slice,
     Take,
 )
-from topsc.dsl.rewrites import simplify
-from topsc.dsl.sizes import ONE, running_sums, symbol
+from topsc.dsl.rewrite.rewrites import simplify
+from topsc.dsl.symbolic.sizes import ONE, running_sums, symbol
+from topsc.dsl.transforms import derivatives
+from topsc.dsl.transforms.batching import vmap
+from topsc.dsl.transforms.gradients import backward, jvp
 
 x, y = tensor("x", M, N), tensor("y", M, N)
 index = tensor("index", M, K, dtype=DType.i64)

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from topsc.dsl.facts import Relation
-from topsc.dsl.implications import follows
-from topsc.dsl.module import load_text
-from topsc.dsl.sizes import maximum, minimum, size, symbol
+from topsc.dsl.check.implications import follows
+from topsc.dsl.check.module import load_text
+from topsc.dsl.symbolic.facts import Relation
+from topsc.dsl.symbolic.sizes import maximum, minimum, size, symbol
 
 
 @pytest.mark.parametrize(

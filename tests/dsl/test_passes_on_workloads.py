@@ -8,12 +8,12 @@ from cases import CASES, op_of, tensors
 from reloading import bind, run_printed
 from small_graphs import assert_same_gradient, random_like, run, run_backward
 
-from topsc.dsl.facts import Facts
-from topsc.dsl.gradients import backward
-from topsc.dsl.graph import Map, Reduce
-from topsc.dsl.module import load_text
-from topsc.dsl.rewrites import simplify
-from topsc.dsl.saving import plan_saving
+from topsc.dsl.check.module import load_text
+from topsc.dsl.ir.graph import Map, Reduce
+from topsc.dsl.rewrite.rewrites import simplify
+from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.transforms.gradients import backward
+from topsc.dsl.transforms.saving import plan_saving
 
 
 def bound(name, sizes, dtype, device="cpu"):
@@ -36,7 +36,7 @@ def gradients_of(results, cotangents, leaves):
 
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_two_orders_of_gradients_match_pytorch(name, monkeypatch):
-    monkeypatch.setattr("topsc.dsl.stored._TRAFFIC_PER_SAVED_BYTE", 0)
+    monkeypatch.setattr("topsc.dsl.transforms.stored._TRAFFIC_PER_SAVED_BYTE", 0)
     arguments, graph, inputs, values, wanted = bound(name, CASES[name].small, torch.float64)
     training, results = plan_saving(graph, list(wanted), Facts(values)), tensors(CASES[name].reference(**arguments))
     outputs = run(training.forward, inputs, values)

@@ -8,15 +8,15 @@ import torch
 from reloading import bind, run_printed
 from small_graphs import SIZES, K, M, N, assert_same_bits, cut, graph_of, random_graph, random_inputs, run, tensor
 
-from topsc.dsl.algebra import add, apply, div, full, mul, neg, promote, sub, where
-from topsc.dsl.dtypes import DType
-from topsc.dsl.gradients import backward
-from topsc.dsl.graph import Concat, Map, Reduce
-from topsc.dsl.module import load_text
-from topsc.dsl.printer import to_tops
-from topsc.dsl.reals import FloatSymbol, Formula
-from topsc.dsl.rewrites import simplify
-from topsc.dsl.sizes import symbol
+from topsc.dsl.check.module import load_text
+from topsc.dsl.ir.algebra import add, apply, div, full, mul, neg, promote, sub, where
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Concat, Map, Reduce
+from topsc.dsl.ir.printer import to_tops
+from topsc.dsl.rewrite.rewrites import simplify
+from topsc.dsl.symbolic.reals import FloatSymbol, Formula
+from topsc.dsl.symbolic.sizes import symbol
+from topsc.dsl.transforms.gradients import backward
 
 x, y = tensor("x", M, N), tensor("y", M, N)
 half, whole = tensor("half", M, N, dtype=DType.bf16), tensor("whole", M, N, dtype=DType.i32)

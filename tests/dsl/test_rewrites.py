@@ -9,13 +9,13 @@ import pytest
 import torch
 from small_graphs import K, M, N, assert_same_bits, cut, graph_of, pad, random_graph, random_inputs, run, tensor
 
-from topsc.dsl.algebra import add, apply, broadcast, constant_under, full, mul, neg, promote, sub, where, zeros
-from topsc.dsl.dtypes import DType
-from topsc.dsl.graph import Broadcast, Concat, Constant, Map, Origin, Permute, Reduce, Reshape, Scatter
-from topsc.dsl.reals import FloatSymbol
-from topsc.dsl.rewrites import simplify
-from topsc.dsl.rules import RULES
-from topsc.dsl.sizes import ONE, running_sums, size, symbol
+from topsc.dsl.ir.algebra import add, apply, broadcast, constant_under, full, mul, neg, promote, sub, where, zeros
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Broadcast, Concat, Constant, Map, Origin, Permute, Reduce, Reshape, Scatter
+from topsc.dsl.rewrite.rewrites import simplify
+from topsc.dsl.rewrite.rules import RULES
+from topsc.dsl.symbolic.reals import FloatSymbol
+from topsc.dsl.symbolic.sizes import ONE, running_sums, size, symbol
 
 f64, f32, bf16 = DType.f64, DType.f32, DType.bf16
 x, y, z, wide = tensor("x", M, N), tensor("y", M, K), tensor("z", M, N), tensor("wide", M, 2 * N + K)

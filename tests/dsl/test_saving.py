@@ -18,13 +18,13 @@ from small_graphs import (
     tensor,
 )
 
-from topsc.dsl import stored
-from topsc.dsl.algebra import add, apply, broadcast, div, mul, where
-from topsc.dsl.dtypes import DType
-from topsc.dsl.facts import Facts, all_hold
-from topsc.dsl.gradients import Source
-from topsc.dsl.graph import Reduce
-from topsc.dsl.saving import plan_saving
+from topsc.dsl.ir.algebra import add, apply, broadcast, div, mul, where
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Reduce
+from topsc.dsl.symbolic.facts import Facts, all_hold
+from topsc.dsl.transforms import stored
+from topsc.dsl.transforms.gradients import Source
+from topsc.dsl.transforms.saving import plan_saving
 
 LONG_ROWS = {"M": 6, "N": 512}
 x, residual = tensor("x", M, N, dtype=DType.bf16), tensor("y", M, N, dtype=DType.bf16)

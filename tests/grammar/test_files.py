@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from topsc.dsl.module import load_file
+from topsc.dsl.check.module import load_file
 from topsc.grammar.errors import SpecError
 
 CLEAN = "# Größe\nop f(x: [N, 2*H]) {\n    a, b = split(x, axis=1)\n    return a * b\n}\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from topsc.dsl.module import load_text
+from topsc.dsl.check.module import load_text
 from topsc.grammar import syntax
 from topsc.grammar.errors import SpecError
 from topsc.grammar.parser import parse

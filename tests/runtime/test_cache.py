@@ -15,8 +15,9 @@ import triton
 from hand_written import ready, scale
 from stand_in import stand_in
 
-from topsc.runtime import binaries, cache, private
-from topsc.runtime.kernels import Kernel
+from topsc.runtime.host import private
+from topsc.runtime.launch import binaries, cache
+from topsc.runtime.launch.kernels import Kernel
 
 KEY = "ab" * 32
 
@@ -138,7 +139,7 @@ def test_clear_removes_only_topscs_files(folder):
 
 
 def python(code):
-    return subprocess.Popen([sys.executable, "-c", "import os, sys\nfrom topsc.runtime import cache\n" + code])
+    return subprocess.Popen([sys.executable, "-c", "import os, sys\nfrom topsc.runtime.launch import cache\n" + code])
 
 
 def test_a_process_killed_in_mid_write_leaves_no_entry(folder):

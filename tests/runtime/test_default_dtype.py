@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import topsc
-from topsc.runtime import library
+from topsc.runtime.dispatch import library
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

@@ -8,10 +8,10 @@ import torch
 from small_graphs import M, N, assert_same_bits, cut, graph_of, pad, run, tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from topsc.dsl.algebra import add, apply, full, mul, sub, where
-from topsc.dsl.dtypes import DType
-from topsc.dsl.graph import Concat, Map, Permute, Reduce, Scatter, Take
-from topsc.runtime.dtypes import DTYPES, TORCH_DTYPES
+from topsc.dsl.ir.algebra import add, apply, full, mul, sub, where
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Concat, Map, Permute, Reduce, Scatter, Take
+from topsc.runtime.host.dtypes import DTYPES, TORCH_DTYPES
 
 
 def test_dtypes_correspond_both_ways():

@@ -12,10 +12,11 @@ from hand_written import CPU, lookup, ready, scale, totals
 from stand_in import stand_in
 from triton.backends.compiler import GPUTarget
 
-from topsc.dsl.dtypes import DType
+from topsc.dsl.ir.dtypes import DType
 from topsc.grammar.errors import ShapeError, TopsError
-from topsc.runtime import binaries, machines, private, tables
-from topsc.runtime.kernels import Kernel
+from topsc.runtime.host import private
+from topsc.runtime.launch import binaries, machines, tables
+from topsc.runtime.launch.kernels import Kernel
 
 
 @pytest.fixture(params=["interpret", "triton"])

@@ -8,7 +8,7 @@ import torch
 from hand_written import ready, totals
 from stand_in_cuda import StandInStreams
 
-from topsc.runtime import tables
+from topsc.runtime.launch import tables
 
 ONES = torch.ones(8)  # no captured call has its address
 

@@ -3,11 +3,11 @@
 import torch
 
 from topsc.codegen.plan import Buffer, Constexpr, Cost, Float, Integer, Launch, Plan, Pointer, PointerTable, SizeTable
-from topsc.dsl.dtypes import DType
-from topsc.dsl.reals import FloatSymbol, Formula
-from topsc.dsl.sizes import ONE, size, symbol
-from topsc.runtime.machines import machine_for
-from topsc.runtime.ready import Launched
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.symbolic.reals import FloatSymbol, Formula
+from topsc.dsl.symbolic.sizes import ONE, size, symbol
+from topsc.runtime.launch.machines import machine_for
+from topsc.runtime.launch.ready import Launched
 
 HEAD = "import triton\nimport triton.language as tl\n\n\n"
 N = symbol("N")

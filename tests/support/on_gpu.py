@@ -12,9 +12,9 @@ from unittest import mock
 import torch
 import triton
 
-from topsc.runtime import machines
-from topsc.runtime.programs import Job
-from topsc.runtime.ready import Launched, Ready
+from topsc.runtime.launch import machines
+from topsc.runtime.launch.ready import Launched, Ready
+from topsc.runtime.programs.programs import Job
 
 _one_driver = threading.RLock()  # the active driver is the whole process's
 

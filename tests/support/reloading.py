@@ -2,10 +2,10 @@
 
 from small_graphs import SIZES, run
 
-from topsc.dsl.module import load_text
-from topsc.dsl.printer import listing
-from topsc.dsl.spec import TensorType
-from topsc.runtime.dtypes import DTYPES
+from topsc.dsl.check.module import load_text
+from topsc.dsl.check.spec import TensorType
+from topsc.dsl.ir.printer import listing
+from topsc.runtime.host.dtypes import DTYPES
 
 
 def bind(spec, arguments):

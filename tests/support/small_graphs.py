@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from topsc.dsl.algebra import add, apply, broadcast, full, mul, where, with_extent
-from topsc.dsl.dtypes import DType
-from topsc.dsl.graph import (
+from topsc.dsl.ir.algebra import add, apply, broadcast, full, mul, where, with_extent
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import (
     Concat,
     Graph,
     Input,
@@ -21,9 +21,9 @@ from topsc.dsl.graph import (
     Take,
     topological,
 )
-from topsc.dsl.sizes import ONE, ZERO, product, size, symbol
-from topsc.runtime.dtypes import TORCH_DTYPES
-from topsc.runtime.evaluate import evaluate
+from topsc.dsl.symbolic.sizes import ONE, ZERO, product, size, symbol
+from topsc.runtime.host.dtypes import TORCH_DTYPES
+from topsc.runtime.launch.evaluate import evaluate
 
 M, N, K = symbol("M"), symbol("N"), symbol("K")
 SIZES = {"M": 3, "N": 4, "K": 2, "eps": 0.25}

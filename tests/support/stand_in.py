@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from topsc.runtime import kernels, private_triton
+from topsc.runtime.host import private_triton
+from topsc.runtime.launch import kernels
 
 
 @dataclass

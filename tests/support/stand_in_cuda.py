@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from topsc.bench.device import Gpu
-from topsc.runtime import machines, tables
+from topsc.runtime.launch import machines, tables
 
 
 class StandInCuda:

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from topsc.runtime import private_triton
+from topsc.runtime.host import private_triton
 
 _LAUNCH_FAILED = 719
 _C_TYPES = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}

@@ -10,8 +10,8 @@ from watching import laid_out, shrunk, watched
 
 import topsc
 from topsc.codegen import planner
-from topsc.dsl.facts import Facts
-from topsc.dsl.rewrites import simplify
+from topsc.dsl.rewrite.rewrites import simplify
+from topsc.dsl.symbolic.facts import Facts
 
 SIZES = [0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 9, 15, 16, 17, 31, 33]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from topsc.codegen.target import TARGETS
-from topsc.runtime import machines, ready, tables
+from topsc.codegen.cost.target import TARGETS
+from topsc.runtime.launch import machines, ready, tables
 
 
 def addresses(tensor):

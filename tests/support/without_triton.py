@@ -19,7 +19,7 @@ import torch  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import topsc  # noqa: E402
-from topsc.runtime import machines  # noqa: E402
+from topsc.runtime.launch import machines  # noqa: E402
 
 swiglu = topsc.loads(command_line.SPEC).swiglu
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from topsc.dsl.builtins import BUILTINS
-from topsc.dsl.gradients import backward
-from topsc.dsl.module import load_text
+from topsc.dsl.check.module import load_text
+from topsc.dsl.transforms.gradients import backward
 from topsc.grammar.errors import ShapeError, SpecError
 from topsc.grammar.formatter import format_source
 from topsc.grammar.reading import from_text

@@ -1,0 +1,98 @@
+"""Where each tensor of a plan lies, and when two accesses to it are the same."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from topsc.codegen.lower.indices import Index, Place, Var, flatten
+from topsc.codegen.lower.lowering import held_as
+from topsc.codegen.lower.ranges import row_major
+from topsc.codegen.plan import Buffer, View
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.symbolic.sizes import ZERO, Size, Symbol, size
+
+WAYS = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
+
+
+@dataclass(frozen=True)
+class Region:
+    """The elements that an access visits. Accesses with equal keys agree once their `vars` are paired in order."""
+
+    key: Hashable
+    vars: tuple[Var, ...]
+
+
+def whole(buffer: Buffer) -> View:
+    return View(buffer, buffer.shape, buffer.strides, ZERO)
+
+
+class Memory:
+    """An intermediate value with no view yet is taken to be contiguous, which it will be if it is ever stored."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.views: dict[Node, View] = {}
+        self._pinned: dict[Symbol, Size] = {}
+        self._addresses: dict[tuple[Node, Place], Index] = {}
+        self._regions: dict[tuple[Node, Place, bool], Region] = {}
+
+    def allocate(self, tensor: Node, name: str) -> Buffer:
+        buffer = Buffer(name, held_as(tensor), tensor.shape, row_major(tensor.shape))
+        self.views[tensor] = whole(buffer)
+        return buffer
+
+    def strides(self, tensor: Node) -> tuple[Size, ...]:
+        return self.views[tensor].strides if tensor in self.views else row_major(tensor.shape)
+
+    def address(self, tensor: Node, place: Place) -> Index:
+        """In elements, from the tensor's first."""
+        if (address := self._addresses.get((tensor, place))) is None:
+            address = self._addresses[tensor, place] = flatten(place, self.strides(tensor))
+        return address
+
+    def ways(self, step: Size) -> int | None:
+        """The step as a number, if it is one of `WAYS`."""
+        number = self.facts.peek(step)
+        if number not in WAYS or not self.facts.equal(step, number):
+            return None
+        if (name := step.as_symbol) is not None:
+            self._pinned[name] = size(number)
+        return number
+
+    def pinned(self, offset: Size) -> Size:
+        """An offset, with a number for each symbol that `ways` has fixed."""
+        return offset.substitute(self._pinned) if self._pinned else offset
+
+    def lane(self, address: Index, among: Iterable[Var]) -> Var | None:
+        """The variable along which an address runs through memory element by element, or in an interleaving."""
+        steps = {var: address.terms[var] for var in among if var in address.terms}
+        for var, step in steps.items():
+            if step.constant in (1, -1):
+                return var
+        return next((var for var, step in steps.items() if self.ways(step)), None)
+
+    def region(self, tensor: Node, place: Place, loose: bool = False) -> Region:
+        """With `loose`, the accesses of one interleaving, such as `x[0::2]` and `x[1::2]`, count as the same."""
+        if (region := self._regions.get((tensor, place, loose))) is None:
+            region = self._regions[tensor, place, loose] = self._region(tensor, place, loose)
+        return region
+
+    def _region(self, tensor: Node, place: Place, loose: bool) -> Region:
+        if not all(index.is_affine for index in place):
+            variables = frozenset[Var]().union(*(index.vars for index in place))
+            return Region((tensor, place), tuple(sorted(variables, key=lambda var: var.name)))
+        key: list[Hashable] = [tensor]
+        order: list[Var] = []
+        for index, extent, stride in zip(place, tensor.shape, self.strides(tensor), strict=True):
+            terms = sorted(index.terms.items(), key=lambda item: item[1].terms)
+            offset = index.offset
+            if loose and stride == 1 and all(step != 1 for _, step in terms):
+                ways = next(filter(None, map(self.ways, [step for _, step in terms] or [extent])), None)
+                offset = self.pinned(offset) if ways else offset
+                offset -= int(dict(offset.terms).get((), 0)) % (ways or 1)
+            variables_here = [var for var, _ in terms if isinstance(var, Var)]
+            key.append((offset, tuple((index.terms[var], var.extent) for var in variables_here)))
+            order += variables_here
+        return Region(tuple(key), tuple(order))

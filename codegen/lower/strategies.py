@@ -1,0 +1,125 @@
+"""Picks the form in which each reduction is worked out, from its sizes and its uses."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import reduce
+
+from topsc.codegen.cost.target import Target
+from topsc.codegen.lower import scatters
+from topsc.dsl.ir.algebra import apply
+from topsc.dsl.ir.graph import (
+    Broadcast,
+    Concat,
+    Graph,
+    Node,
+    Permute,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+)
+from topsc.dsl.ir.rounding import rewritten
+from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.symbolic.sizes import ONE, Size, product, size
+
+COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
+MOST_TERMS = 4  # a reduction of so few is written out
+_PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+def shifted_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    """`exp(x - peak)`, the terms of a `sumexp`."""
+    peak = Reduce("max", x, axes)
+    finite = apply("lt", apply("abs", peak), math.inf)
+    return apply("exp", apply("sub", x, Broadcast(apply("where", finite, peak, 0), x.shape)))
+
+
+def divided(x: Node, count: Size) -> Node:
+    return apply("div", x, count)  # as `mean` is, so that a norm shares the value
+
+
+def _two_stages(node: Reduce) -> Node:
+    """A row in registers is swept twice for free, which is cheaper than a running variance or maximum."""
+    x, axes = node.x, node.axes
+    if node.op == "sumexp":
+        return Reduce("sum", shifted_exp(x, axes), axes)
+    count = product(x.shape[axis] for axis in axes)
+    centred = apply("sub", x, Broadcast(divided(Reduce("sum", x, axes), count), x.shape))
+    return divided(Reduce("sum", apply("mul", centred, centred), axes), count)
+
+
+def _written_out(node: Reduce) -> Node:
+    """sum([a, b]) = a + b."""
+    terms = [node.x]
+    for axis in node.axes:
+        count = node.x.shape[axis].constant or 0
+        terms = [Slice(term, axis, size(at), ONE, ONE) for term in terms for at in range(count)]
+    return reduce(lambda a, b: apply(_PAIRWISE[node.op], a, b), terms)
+
+
+def _joined(node: Reduce, is_private: Callable[[Node], bool]) -> Reduce:
+    """sum(reshape(sum(x))) is one sum, if nothing else needs the inner one."""
+    inner = node.x
+    while isinstance(inner, Reshape) and is_private(inner):
+        inner = inner.x
+    if not (isinstance(inner, Reduce) and inner.op == node.op and is_private(inner)):
+        return node
+    kept = [axis for axis in range(len(inner.shape)) if axis not in inner.axes]
+    x = Reshape(Permute(inner.x, (*kept, *inner.axes)), (*node.x.shape, *(inner.x.shape[a] for a in inner.axes)))
+    return Reduce(node.op, x, (*node.axes, *range(len(node.shape), len(x.shape))))
+
+
+def _is_long_row(node: Node, target: Target) -> bool:
+    return isinstance(node, Concat) and len(node.parts) > target.branches and node.axis == len(node.shape) - 1
+
+
+def _stays_in_registers(node: Reduce, facts: Facts, target: Target) -> bool:
+    """A reduction down columns takes many side by side, and is split across programs if there are too few."""
+    count = product(node.x.shape[axis] for axis in node.axes)
+    if not facts.at_most(count, target.row):
+        return False
+    along_rows = all(extent == 1 for extent in node.shape[node.axes[-1] :]) if node.axes else True
+    plenty = COLUMNS * target.processors
+    return along_rows or facts.at_most(count * COLUMNS, 4 * target.row) or facts.at_most(plenty, product(node.shape))
+
+
+def broadcast_back(nodes: list[Node]) -> set[Node]:
+    """The values that some broadcast depends on: a reduction among them is followed by another sweep of the data."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        if node in found or isinstance(node, Broadcast):
+            found.update(node.operands)
+    return found
+
+
+def choose_forms(graph: Graph, facts: Facts, target: Target, deterministic: bool) -> Graph:
+    nodes = graph.nodes()
+    reused = broadcast_back(nodes)
+    uses = Counter([*(x for node in nodes for x in node.operands), *(output.node for output in graph.outputs)])
+    shared: set[Node] = set()
+    scattered: set[Node] = set()  # the values whose rows are in too many pieces for one program
+
+    def chosen(node: Node, current: Node) -> Node:
+        if isinstance(current, Reduce):
+            count = product(current.x.shape[axis] for axis in current.axes)
+            if current.op not in _PAIRWISE:
+                if scattered.isdisjoint(node.operands) and _stays_in_registers(current, facts, target):
+                    current = _two_stages(current)
+            elif node not in reused and 0 < (count.constant or 0) <= MOST_TERMS:
+                current = _written_out(current)
+            elif (one := _joined(current, lambda inner: inner not in shared)) is not current:
+                current = Reshape(one, node.shape)
+        elif isinstance(current, Scatter) and deterministic:
+            current = scatters.in_a_fixed_order(current)
+        elif isinstance(current, Scatter) and scatters.is_sparse(current, facts):
+            current = scatters.compacted(current)
+        elif _is_long_row(node, target) or not scattered.isdisjoint(node.operands):
+            scattered.add(node)
+        if uses[node] > 1:
+            shared.add(current)
+        return current
+
+    return rewritten(graph, chosen)

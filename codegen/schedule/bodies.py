@@ -1,0 +1,143 @@
+"""A program's body: its loops and work, with tensors and sizes taken out, so that programs alike compare equal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal as Only
+
+from topsc.codegen.lower.indices import Guard, Index, Var
+from topsc.codegen.lower.scalars import Scalar, ordered
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Interned
+from topsc.dsl.symbolic.sizes import Size
+
+
+class Dim(metaclass=Interned):
+    """One axis of a tile: loop variables taken as one, outermost first. A lane is one along which memory runs."""
+
+    vars: tuple[Var, ...]
+    extent: Size
+    outer: bool
+    lane: bool
+
+
+class Read(Scalar):
+    """A load from the tensor in `slot`. With `ways` above 1, that many neighbours at once, for `Way` to pick from."""
+
+    slot: int
+    address: Index
+    guard: Guard
+    dtype: DType
+    ways: int
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.address, *(test.index for test in self.guard))
+
+
+class Way(Scalar):
+    read: Read
+    which: int
+    dtype: DType
+
+    def _args(self) -> tuple[Scalar, ...]:
+        return (self.read,)
+
+
+class Total(Scalar):
+    """The result of an earlier task's row reduction."""
+
+    task: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Write:
+    """With `ways` above 1, a task's values go to that many neighbouring addresses."""
+
+    slot: int
+    address: Index
+    guard: Guard
+    dtype: DType
+    ways: int = 1
+
+
+Access = Read | Write
+Sweep = tuple[Dim, ...]
+"""The dims of a row that a value ranges over."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A store, an atomic add, a reduction of a row, or a share of a column's, which is written as a partial result.
+
+    A task needs the totals of earlier stages only.
+    """
+
+    kind: Only["store", "add", "row", "column"]
+    op: str
+    terms: tuple[tuple[Sweep, Scalar], ...]
+    write: Write | None
+    reduced: frozenset[Dim]
+    stage: int
+
+    @property
+    def reduces(self) -> bool:
+        return self.kind in ("row", "column")
+
+
+@dataclass(frozen=True)
+class Body:
+    """`dims` are in the order of a tile's axes. Every size that is not a plain number here is a hole: see `Filling`."""
+
+    dims: tuple[Dim, ...]
+    tasks: tuple[Task, ...]
+    spread: bool
+    finishing: bool
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        roots = [value for task in self.tasks for _, value in task.terms]
+        roots += [lookup.value for write in self.writes for lookup in write.address.lookups]
+        return ordered(roots)
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [value for value in self.scalars if isinstance(value, Read)]
+
+    @cached_property
+    def writes(self) -> list[Write]:
+        return [task.write for task in self.tasks if task.write]
+
+    @cached_property
+    def columns(self) -> list[Task]:
+        return [task for task in self.tasks if task.kind == "column"]
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        return list(dict.fromkeys(sweep for task in self.tasks for sweep, _ in task.terms if sweep))
+
+    @cached_property
+    def data(self) -> list[Access]:
+        """The accesses that move most of the bytes: not weights, per-row values or partial results."""
+        outer = {dim for dim in self.dims if dim.outer}
+        has_rows = any(sweep for task in self.tasks if task.reduces for sweep, _ in task.terms)
+        has_rows |= any(set(self.spanned(read)) > outer for read in self.reads)
+        stores = [task.write for task in self.tasks if task.write and not task.reduces]
+        accesses: list[Access] = [*self.reads, *stores]
+        spans = ((access, set(self.spanned(access))) for access in accesses)
+        spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_shares, dims))))
+        return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
+
+    def counts_shares(self, dim: Dim | None) -> bool:
+        """Whether a dim runs over partial results, whose number changes with every size."""
+        return self.finishing and any(dim in task.reduced for task in self.tasks)
+
+    def spanned(self, access: Access) -> Sweep:
+        """The dims of which an access depends on every variable."""
+        return tuple(dim for dim in self.dims if access.address.vars.issuperset(dim.vars))
+
+    def lane(self, access: Access) -> Dim | None:
+        """The dim along which an access is contiguous."""
+        return next((d for d in self.dims if d.lane and access.address.step(d.vars[0]) == access.ways), None)

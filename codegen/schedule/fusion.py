@@ -1,0 +1,352 @@
+"""Packs pieces into the programs of one launch: those that share data or a reduction become one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from topsc.codegen.cost.target import Target
+from topsc.codegen.lower.indices import Place, Var
+from topsc.codegen.lower.materialize import MOST_STEPS
+from topsc.codegen.lower.memory import Region
+from topsc.codegen.lower.pieces import Cutter, Piece, Segment, major, volume
+from topsc.codegen.lower.scalars import Load, Scalar, ordered
+from topsc.codegen.lower.strategies import COLUMNS
+from topsc.dsl.ir.graph import Node
+from topsc.dsl.symbolic.sizes import ONE, Size, minimum, total
+
+MOST_MEMBERS = 32
+SHORT_LOOP = 16  # a broadcast axis up to this long is a loop of stores
+
+Pairing = dict[Var, Var]
+"""From a newcomer's variables to a program's."""
+
+
+@dataclass(eq=False)
+class Partials:
+    """A reduction that programs each do a share of. `order` lists its kept axes as the partial results hold them."""
+
+    piece: Piece
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A piece in a program. With `partials` it is a column reduction: one segment of a larger one, done in shares."""
+
+    piece: Piece
+    partials: Partials | None = None
+
+
+@dataclass(eq=False)
+class Program:
+    """The work for one point of `outer`; each member sweeps its other variables. Members use only earlier ones.
+
+    `spread` lets several programs each repeat the (small) reductions and take a share of the stores.
+    """
+
+    outer: tuple[Var, ...]
+    members: list[Member] = field(default_factory=list)
+    spread: bool = False
+    scalars: set[Scalar] = field(default_factory=set)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.scalars) > 2 * MOST_STEPS
+
+    def row(self, piece: Piece, segment: Segment) -> tuple[Var, ...]:
+        return tuple(var for var in piece.axes + segment.axes if var not in self.outer)
+
+    def prune(self, written: Container[Node]) -> None:
+        """Drops the members whose values are neither stored nor used by another."""
+        used: set[tuple[Node, Place]] = set()
+        for member in self.members[::-1]:
+            piece = member.piece
+            if member.partials or piece.target in written or (piece.target, piece.place) in used:
+                used.update((load.tensor, load.place) for each in piece.segments for load in piece.loads(each))
+            else:
+                self.members.remove(member)
+
+    @property
+    def row_reductions(self) -> list[Piece]:
+        return [member.piece for member in self.members if member.piece.reduces and not member.partials]
+
+
+@dataclass(frozen=True)
+class Host:
+    program: Program
+    pairing: Pairing
+
+
+class Fuser:
+    """Takes the pieces that are left, in order of dependence, and keeps those that this launch can do."""
+
+    def __init__(self, cutter: Cutter, target: Target, available: Container[Node], read: Container[Node]) -> None:
+        self.cutter, self.memory, self.facts = cutter, cutter.memory, cutter.memory.facts
+        self.target = target
+        self.available = available  # in memory before this launch
+        self.read = read  # values that some piece loads, as against results
+        self.programs: list[Program] = []
+        self.partials: list[Partials] = []
+        self._residents: dict[Hashable, tuple[Program, tuple[Var, ...]]] = {}
+        self._readers: dict[Hashable, tuple[Program, tuple[Var, ...]]] = {}
+        self._demand: Counter[Hashable] = Counter()
+
+    def fuse(self, pieces: list[Piece], reused: Container[Node]) -> list[Piece]:
+        """Returns the pieces that must wait. `reused` has the reductions that are broadcast back."""
+        for piece in pieces:
+            self._demand.update({self._region(load).key for s in piece.segments for load in self._needs(piece, s)})
+        first = [piece for piece in pieces if piece.target in reused]
+        # A reduction that will be split joins the program that stores from the same data, so it comes after the stores.
+        rest = [piece for piece in pieces if piece.target not in reused]
+        last = [piece for piece in rest if piece.reduces and not self._is_local(piece)]
+        middle = [piece for piece in rest if piece not in set(last)] if last else rest
+        middle.sort(key=lambda piece: piece.target not in self.read)
+        waiting = {piece for piece in first + middle + last if not self._place(piece)}
+        return [piece for piece in pieces if piece in waiting]
+
+    def _region(self, load: Load) -> Region:
+        return self.memory.region(load.tensor, load.place)
+
+    def _needs(self, piece: Piece, segment: Segment) -> list[Load]:
+        return [load for load in piece.loads(segment) if load.tensor not in self.available]
+
+    def _shared(self, piece: Piece, segment: Segment) -> list[Region]:
+        """What another piece may have in common with this one: data loads, and the interleaving that it stores into."""
+        loads = [load for load in major(segment.value.loads) if load.vars and load.tensor in self.available]
+        regions = [self.memory.region(load.tensor, load.place, loose=True) for load in loads]
+        if piece.op == "store" and piece.axes:
+            regions.append(self.memory.region(piece.target, piece.place, loose=True))
+        return regions
+
+    def _lane(self, piece: Piece, segment: Segment) -> Var | None:
+        addresses = (self.memory.address(load.tensor, load.place) for load in major(segment.value.loads))
+        return next(filter(None, (self.memory.lane(address, piece.axes + segment.axes) for address in addresses)), None)
+
+    def _suits_one_program(self, outer: Iterable[Var], row: Size, lane: Var | None) -> bool:
+        """Whether a program can take a whole row: it is short, or there are rows enough to fill the chip."""
+        outer = tuple(outer)
+        lanes = minimum(lane.extent, COLUMNS) if lane is not None and lane in outer else ONE
+        short = self.facts.at_most(row * lanes, 4 * self.target.row)
+        return short or self.facts.at_most(lanes * self.target.processors, volume(outer))
+
+    def _is_local(self, piece: Piece) -> bool:
+        """Whether a reduction can be done with no partial results."""
+        if len(piece.segments) > self.target.branches:
+            return False
+        row = total(volume(segment.axes) for segment in piece.segments)
+        local = piece.finishing or (self.facts.general and bool(piece.axes))  # a total would get one program
+        return local or self._suits_one_program(piece.axes, row, self._lane(piece, piece.segments[0]))
+
+    def _required(self, piece: Piece, segment: Segment) -> list[Host] | None:
+        """The programs that hold the values which a segment needs from this launch, if all are at hand."""
+        hosts = []
+        for load in self._needs(piece, segment):
+            region = self._region(load)
+            if region.key not in self._residents or self._demand[region.key] > MOST_MEMBERS:
+                return None
+            if self._residents[region.key][0].is_full:
+                return None
+            program, variables = self._residents[region.key]
+            hosts.append(Host(program, dict(zip(region.vars, variables, strict=True))))
+        return hosts
+
+    def _offered(self, piece: Piece, segment: Segment) -> list[Host]:
+        """The programs that already visit a segment's data, one point of it for each of their own."""
+        hosts = []
+        for region in self._shared(piece, segment):
+            if region.key in self._readers:
+                program, variables = self._readers[region.key]
+                if set(program.outer) <= set(variables):
+                    hosts.append(Host(program, dict(zip(region.vars, variables, strict=True))))
+        return hosts
+
+    def _place(self, piece: Piece) -> bool:
+        required = [self._required(piece, segment) for segment in piece.segments]
+        if any(hosts is None for hosts in required):
+            return False
+        needs = [hosts or [] for hosts in required]
+        if not piece.reduces:
+            return self._place_store(piece, needs[0])
+        kept = set(piece.axes)
+        hosts = [host for hosts in needs for host in hosts]
+        if self._is_local(piece) and all(_anchor(host) == kept for host in hosts):
+            offers = [host for segment in piece.segments for host in self._offered(piece, segment)]
+            fitting = [host for host in offers if _anchor(host) == kept]
+            across = any(self._takes_column(host, piece, piece.segments[0]) for host in offers)
+            if (hosts or fitting or not across) and _can_unite(hosts):
+                self._add(piece, None, hosts, fitting, piece.axes)
+                return True
+        return self._place_columns(piece, needs)
+
+    def _place_store(self, piece: Piece, needs: list[Host]) -> bool:
+        segment = piece.segments[0]
+        if needs:
+            if not _can_unite(needs):
+                return False
+            spread = not self._takes_row(needs[0], piece, segment)
+            if spread and not all(self._can_spread(host.program) for host in needs):
+                return False
+            self._add(piece, None, needs, self._offered(piece, segment), ()).spread |= spread
+            return True
+        # Looping over a short broadcast axis loads each element once.
+        varying = segment.value.vars
+        lane = self.memory.lane(self.memory.address(piece.target, piece.place), piece.axes)
+        loops = {
+            var
+            for var in piece.axes
+            if varying and var not in varying and var is not lane and self.facts.at_most(var.extent, SHORT_LOOP)
+        }
+        offers = [
+            host
+            for host in self._offered(piece, segment)
+            if all(var in host.pairing or var in loops for var in piece.axes)
+        ]
+        self._add(piece, None, [], offers, tuple(var for var in piece.axes if var not in loops))
+        return True
+
+    def _place_columns(self, piece: Piece, needs: list[list[Host]]) -> bool:
+        for segment, hosts in zip(piece.segments, needs, strict=True):
+            if not _can_unite(hosts) or not all(self._takes_column(host, piece, segment) for host in hosts):
+                return False
+        lane = self._lane(piece, piece.segments[0])
+        partials = Partials(piece, tuple(sorted(range(len(piece.axes)), key=lambda at: piece.axes[at] is lane)))
+        self.partials.append(partials)
+        for segment in piece.segments:
+            part = replace(piece, segments=(segment,))
+            offers = [host for host in self._offered(part, segment) if self._takes_column(host, part, segment)]
+            # Placing an earlier segment may have united the programs, so ask again.
+            self._add(part, partials, self._required(part, segment) or [], offers, piece.axes + segment.axes)
+        return True
+
+    def _takes_row(self, host: Host, piece: Piece, segment: Segment) -> bool:
+        anchor = _anchor(host)
+        row = volume(var for var in piece.axes + segment.axes if var not in anchor)
+        return self.facts.general or self._suits_one_program(anchor, row, self._lane(piece, segment))
+
+    def _takes_column(self, host: Host, piece: Piece, segment: Segment) -> bool:
+        """A program can keep a total for each kept element of its row in registers, or reduce most of its row away."""
+        anchor = _anchor(host)
+        if host.program.spread or not self._takes_row(host, piece, segment):
+            return False
+        kept = [var for var in piece.axes if var not in anchor]
+        gone = [var for var in segment.axes if var not in anchor]
+        if not kept or self.facts.at_most(volume(kept + gone), self.target.row):
+            return True
+        return bool(gone) and self.facts.at_most(COLUMNS, volume(gone))
+
+    def _can_spread(self, program: Program) -> bool:
+        if any(member.partials for member in program.members):
+            return False
+        return all(
+            piece.finishing or self.facts.at_most(total(volume(s.axes) for s in piece.segments), self.target.tile)
+            for piece in program.row_reductions
+        )
+
+    def _add(
+        self, piece: Piece, partials: Partials | None, needs: list[Host], offers: list[Host], outer: tuple[Var, ...]
+    ) -> Program:
+        """Puts a piece in the union of the programs that it needs and of those on offer that suit, or in a new one."""
+        hosts = list(needs)
+        for offer in offers:
+            if _can_unite([*hosts, offer]):
+                hosts.append(offer)
+        if hosts:
+            program = hosts[0].program
+            anchor = {var: own for var, own in hosts[0].pairing.items() if own in program.outer}
+            for other in {host.program: host for host in hosts if host.program is not program}.values():
+                self._absorb(program, other.program, {other.pairing[var]: own for var, own in anchor.items()})
+            pairing = dict(anchor)
+            for host in hosts:
+                if host.program is program:
+                    pairing |= {
+                        v: own for v, own in host.pairing.items() if v not in pairing and own not in pairing.values()
+                    }
+            piece = self._adopted(program, piece, pairing)
+        else:
+            program = Program(outer)
+            self.programs.append(program)
+            if len(piece.segments) > 1:
+                piece = self._adopted(program, piece, {var: var for var in outer})
+        self._enter(program, Member(piece, partials))
+        return program
+
+    def _absorb(self, program: Program, other: Program, pairing: Pairing) -> None:
+        self.programs.remove(other)
+        program.spread |= other.spread
+        for table in (self._residents, self._readers):
+            for key in [key for key, (owner, _) in table.items() if owner is other]:
+                del table[key]
+        for member in other.members:
+            self._enter(program, Member(self._adopted(program, member.piece, pairing), member.partials))
+
+    def _adopted(self, program: Program, piece: Piece, pairing: Pairing) -> Piece:
+        """The piece in the program's variables. Row variables of equal extent are shared, and with them their loads."""
+        pool = [var for m in program.members for s in m.piece.segments for var in program.row(m.piece, s)]
+        pool = list(dict.fromkeys(pool))
+        segments: list[Segment] = []
+        for segment in piece.segments:
+            mine = piece.axes + segment.axes
+            names = {var: pairing[var] for var in mine if var in pairing}
+            for var in reversed(mine):
+                if var not in names:
+                    taken = {*names.values(), *program.outer}
+                    free = (own for own in reversed(pool) if own.extent == var.extent and own not in taken)
+                    own = var if var in pool and var not in taken else next(free, var)
+                    while own in taken:
+                        own = Var(own.name + "'", var.extent)
+                    names[var] = own
+                    pool += [own] * (own not in pool)
+            renamed = self.cutter.renamed(replace(piece, segments=(segment,)), names)
+            segments += renamed.segments
+        return replace(renamed, segments=tuple(segments))
+
+    def _enter(self, program: Program, member: Member) -> None:
+        piece = member.piece
+        if twin := next((other for other in program.members if _share_a_total(other, member)), None):
+            program.members.remove(twin)
+            member = Member(replace(piece, segments=twin.piece.segments + piece.segments), member.partials)
+        program.members.append(member)
+        program.scalars.update(ordered((segment.value for segment in piece.segments), program.scalars.__contains__))
+        for segment in piece.segments:
+            for region in self._shared(piece, segment):
+                known = self._readers.get(region.key)
+                if known is None or len(known[0].members) >= MOST_MEMBERS:
+                    self._readers[region.key] = program, region.vars
+        if is_resident(program, member) and piece.target in self.read:
+            region = self.memory.region(piece.target, piece.place)
+            self._residents[region.key] = program, region.vars
+
+
+def is_resident(program: Program, member: Member) -> bool:
+    """Whether a member gives one finished value for each program, which later members can take from registers."""
+    piece = member.piece
+    zeroes = piece.op == "add" or not (piece.reduces or piece.segments[0].value.loads)
+    return not member.partials and not zeroes and set(piece.axes) == set(program.outer)
+
+
+def _share_a_total(a: Member, b: Member) -> bool:
+    """Whether two segments of one column run over the same loops, so that one running total serves both."""
+    segments = a.piece.segments + b.piece.segments
+    alike = a.partials is not None and a.partials is b.partials and a.piece.axes == b.piece.axes
+    return alike and len(segments) <= MOST_MEMBERS // 4 and len({frozenset(s.axes) for s in segments}) == 1
+
+
+def _anchor(host: Host) -> set[Var]:
+    """The newcomer's variables that become the program's outer ones."""
+    return {var for var, own in host.pairing.items() if own in host.program.outer}
+
+
+def _can_unite(hosts: list[Host]) -> bool:
+    """Programs unite if the newcomer meets them all at the same variables, and each in only one way."""
+    met: dict[Program, Pairing] = {}
+    for host in hosts:
+        pairing = {var: host.pairing[var] for var in _anchor(host)}
+        if len(pairing) != len(host.program.outer) or met.setdefault(host.program, pairing) != pairing:
+            return False
+    if any(pairing.keys() != met[hosts[0].program].keys() for pairing in met.values()):
+        return False
+    members = [member for program in met for member in program.members]
+    clash = any(program.spread for program in met) and any(member.partials for member in members)
+    return len(members) < MOST_MEMBERS and not clash

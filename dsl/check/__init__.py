@@ -1,0 +1,1 @@
+"""Checks a file of ops, and makes the graph for each kind of call."""

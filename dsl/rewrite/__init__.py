@@ -1,0 +1,1 @@
+"""Rules that simplify a graph, and the driver that applies them."""

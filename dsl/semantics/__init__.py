@@ -1,0 +1,1 @@
+"""What the language's values and operators mean."""

@@ -1,0 +1,1 @@
+"""Graph to graph: gradients, what is saved for them, batching and sharding."""

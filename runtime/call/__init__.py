@@ -1,0 +1,1 @@
+"""From a Python call's arguments to its launches."""

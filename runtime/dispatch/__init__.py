@@ -1,0 +1,1 @@
+"""Runs a program under autograd, tracers and PyTorch's transforms."""

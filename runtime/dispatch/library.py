@@ -1,0 +1,141 @@
+"""The `torch.library` ops that hold a program's launches, for whatever traces or dispatches PyTorch's ops.
+
+`topsc::launch` gives new tensors and `topsc::launch_into` fills the caller's. Both take a description of the job, which
+is all that another process needs to run it; its tensors; the values of its sizes; and its floats.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topsc.codegen.plan import Buffer, address_name, stride_name
+from topsc.runtime.host import private
+from topsc.runtime.host.bounded import Bounded
+from topsc.runtime.host.dtypes import TORCH_DTYPES
+from topsc.runtime.host.lookup import Lookup
+from topsc.runtime.host.tensors import in_memory
+from topsc.runtime.launch.ready import Floats, Ready
+from topsc.runtime.programs import destinations, recipes
+from topsc.runtime.programs.programs import Job, Program, Tensors, is_layout
+
+_ARGUMENTS = "str job, Tensor[] tensors, SymInt[] sizes, float[] floats"
+
+ops = torch.library.Library("topsc", "FRAGMENT")
+torch.library.define("topsc::launch", f"({_ARGUMENTS}) -> Tensor[]", lib=ops, tags=torch.Tag.pt2_compliant_tag)
+torch.library.define(
+    "topsc::launch_into", f"({_ARGUMENTS}, Tensor(a!)[] out) -> ()", lib=ops, tags=torch.Tag.pt2_compliant_tag
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What stays the same from call to call of a traced job. `absent` lists the inputs that nothing reads."""
+
+    program: Program
+    backend: str | None
+    device: str | None
+    sizes: list[str]
+    floats: list[str]
+    absent: list[int]
+
+    def job(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[Job, list[Any]]:
+        device = tensors[0].device if tensors else torch.device(str(self.device))
+        spread: list[Any] = [*tensors]
+        for place in self.absent:
+            spread.insert(place, None)
+        return Job(
+            self.program, dict(zip(self.sizes, sizes, strict=True)), (*self.floats,), self.backend, device
+        ), spread
+
+
+_descriptions: Bounded[str, Description] = Bounded(4096)
+_readies: Lookup[tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = Lookup(4096)
+
+
+def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tensor], list[Any], list[float]]:
+    """The arguments of the library's ops. Strides are left to be measured, since a compiler may choose others."""
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    absent = [place for place, tensor in enumerate(inputs) if tensor is None]
+    sizes = {name: value for name, value in job.values.items() if not is_layout(name)}
+    for node in (job.program.graph.inputs[place] for place in absent):
+        for name in (address_name(node.name), *(stride_name(node.name, axis) for axis in range(len(node.shape)))):
+            sizes[name] = job.values[name]
+    rest: tuple[Any, ...] = (job.backend, None if tensors else str(job.device), [*sizes], [*job.floats], absent)
+    text = json.dumps([job.program.graph.name, job.program.recipe, *rest], separators=(",", ":"))
+    _descriptions.keep(text, Description(job.program, *rest))
+    return text, tensors, [*sizes.values()], [*floats]
+
+
+def described(text: str) -> Description:
+    if (description := _descriptions.get(text)) is None:
+        _, recipe, *rest = json.loads(text)
+        description = _descriptions.keep(text, Description(recipes.follow(recipe), *rest))
+    return description
+
+
+def call(job: Job, tensors: Tensors, floats: Floats) -> list[Tensor]:
+    """Runs a job whose results alias nothing, through the dispatcher."""
+    count = len(job.program.graph.inputs)
+    if not job.program.graph.outputs:
+        return []
+    if not job.program.writes:
+        return torch.ops.topsc.launch.default(*describe(job, tensors, floats))
+    torch.ops.topsc.launch_into.default(*describe(job, tensors[:count], floats), [*tensors[count:]])
+    return [*tensors[count:]]
+
+
+def _launch(
+    text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    given: list[Any] = [*tensors, *out]
+    key = (text, private.is_deterministic(), private.active_driver(), *sizes)
+    if (found := _readies.find(key, given)) is not None:
+        run, absent = found
+        for place in absent:
+            given.insert(place, None)
+        return run(given, floats)
+    description = described(text)
+    job, given = description.job(given, sizes)
+    name = job.program.graph.name
+    stored = in_memory(name, job.program.given, given)
+    job.check(stored)
+    job = job.measured(stored)
+    run = destinations.Writer(name, job, stored) if out else job.ready()
+    if stored is given:
+        _readies.keep(key, [*tensors, *out], (run, description.absent))
+    return run(stored, floats)
+
+
+def _launch_into(text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: list[Tensor]) -> None:
+    _launch(text, tensors, sizes, floats, out)
+
+
+def _fake_launch(text: str, tensors: list[Tensor], sizes: list[Any], floats: list[float]) -> list[Tensor]:
+    job, given = described(text).job(tensors, sizes)
+    job = job.measured(given)
+    hinted = replace(job, values={name: private.hint(value) for name, value in job.values.items()})
+    plan = job.program.plan(hinted.values, None)
+    if all(type(value) is int for value in job.values.values()):
+        return Ready(plan, hinted.values, job.device)(given, floats)
+    results = []
+    for buffer in plan.results:
+        assert isinstance(buffer, Buffer)
+        strides = [stride.evaluate(hinted.values) for stride in buffer.strides]
+        order = sorted(
+            range(len(strides)), key=lambda axis: (-strides[axis], buffer.shape[axis].evaluate(hinted.values) == 1)
+        )
+        shape = [size.evaluate(job.values) for size in buffer.shape]
+        results.append(torch.empty_permuted(shape, order, dtype=TORCH_DTYPES[buffer.dtype], device=job.device))
+    return results
+
+
+ops.impl("launch", _launch, "CompositeExplicitAutograd")
+ops.impl("launch_into", _launch_into, "CompositeExplicitAutograd")
+torch.library.register_fake("topsc::launch", _fake_launch, lib=ops)
+torch.library.register_fake("topsc::launch_into", lambda *arguments: None, lib=ops)

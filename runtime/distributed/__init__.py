@@ -1,0 +1,1 @@
+"""Ops on DTensors. It is imported when the first one is met."""

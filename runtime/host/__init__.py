@@ -1,0 +1,1 @@
+"""What the runtime needs of PyTorch, Triton and Python."""

@@ -1,0 +1,1 @@
+"""A graph with its plans, and the programs that derive from it."""

@@ -1,0 +1,1 @@
+"""Holds an op against the right answer."""

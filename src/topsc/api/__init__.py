@@ -1,0 +1,1 @@
+"""The public ways to make an op."""

@@ -1,0 +1,1 @@
+"""What each of ATen's ops is in the language."""

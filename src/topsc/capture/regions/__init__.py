@@ -1,0 +1,1 @@
+"""Cuts a graph into regions, and writes each as an op."""

@@ -1,0 +1,1 @@
+"""Finds out what each node of Dynamo's graph does."""

@@ -1,0 +1,84 @@
+"""Tracks which nodes share memory, and so what a write in place means for the regions around it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, fx
+
+from topsc.capture.aten.terms import Inexpressible, Leaf
+from topsc.capture.trace import reasons
+from topsc.capture.trace.nodes import example, examples, is_plain, storage
+from topsc.capture.trace.roles import Covered, Kept, Role, View
+
+
+class Memory:
+    def __init__(self, roles: dict[fx.Node, Role]) -> None:
+        """`roles` has the nodes that have been surveyed so far, in order."""
+        self.roles = roles
+        self.holders: dict[int, list[fx.Node]] = defaultdict(list)
+        self.joined: dict[int, int] = {}
+
+    def under(self, tensors: Iterable[Tensor]) -> frozenset[int]:
+        places = (storage(tensor) for tensor in tensors if is_plain(tensor))
+        return frozenset(self.joined.get(place, place) for place in places)
+
+    def of(self, *nodes: fx.Node) -> frozenset[int]:
+        return self.under(examples(nodes))
+
+    def join(self, copy: Tensor, original: Tensor) -> None:
+        """For where Dynamo's example is a copy, but the real call gives a view."""
+        (self.joined[storage(copy)],) = self.under([original])
+
+    def note(self, node: fx.Node) -> None:
+        for place in self.of(node):
+            self.holders[place].append(node)
+
+    def replace(self, target: fx.Node, writer: fx.Node) -> None:
+        """Lets an in-place op make a new tensor instead, and points the later readers of `target` at it.
+
+        That is refused if anything could still see the old tensor: the caller, an opaque call, or a view of it.
+        """
+        if example(target).requires_grad and not torch.is_grad_enabled():
+            raise Inexpressible("it changes a tensor behind autograd's back")
+
+        def is_later(user: fx.Node) -> bool:
+            return user is not writer and user not in self.roles
+
+        (place,) = self.of(target)
+        holders, origin = self.holders[place], self.original(target)
+        for holder in holders:
+            is_outside = holder.op in ("placeholder", "get_attr")
+            is_exposed = any(_is_opaque(self.roles.get(node)) for node in (holder, *holder.users))
+            is_other_view = self.original(holder) is not origin and any(map(is_later, holder.users))
+            if is_outside or is_exposed or is_other_view:
+                raise Inexpressible(reasons.MUTATION)
+        for holder in holders:
+            holder.replace_all_uses_with(writer, is_later)
+
+    def original(self, node: fx.Node) -> fx.Node:
+        """The first node to hold this very tensor: `x.to(x.dtype)` returns `x`."""
+        while isinstance(role := self.roles[node], View) and len(role.terms) == 1:
+            term = role.terms[0]
+            if not isinstance(term, Leaf) or example(term.node) is not example(node):
+                break
+            node = term.node
+        return node
+
+    def protect_backward(self, differentiated: Collection[fx.Node]) -> None:
+        """A region's backward pass may need any of its inputs or results, so none may be overwritten later."""
+        overwritten: set[int] = set()
+        for node, role in reversed(list(self.roles.items())):
+            touched = self.of(node, *node.all_input_nodes) if overwritten and node in differentiated else frozenset()
+            if isinstance(role, Covered) and overwritten & touched:
+                writes = self.of(node) if role.overwrites else frozenset()
+                self.roles[node] = role = Kept(reasons.OVERWRITTEN, role.overwrites, role.work, writes)
+            if isinstance(role, Kept):
+                overwritten |= role.writes
+
+
+def _is_opaque(role: Role | None) -> bool:
+    """Whether the call may hold on to a tensor. One that is a barrier for what it writes is known not to."""
+    return isinstance(role, Kept) and role.is_barrier and not role.writes

@@ -1,0 +1,78 @@
+"""What a node of Dynamo's graph can be to topsc: a view, a computation that the language covers, or PyTorch's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from topsc.capture.aten.extents import Extent, constant, depends_on_data
+from topsc.capture.aten.terms import Term
+from topsc.runtime.host.private import hint
+
+_ONLY_WRITING = re.compile(r".*_like|new_.*|copy_|fill_|zero_")  # they do not read their first operand
+_LOOK_UPS = ("embedding", "gather", "index", "index_select")  # they read no more of it than they write
+
+
+@dataclass(frozen=True)
+class Work:
+    """An ATen op that moves data, with the item size and the stored extents of each tensor that it touches."""
+
+    op: str
+    tensors: tuple[tuple[int, tuple[Extent, ...]], ...]
+
+    @staticmethod
+    def of(op: str, tensors: Sequence[Tensor]) -> Work:
+        """`tensors` are its operands and then its results."""
+
+        def stored(tensor: Tensor) -> tuple[Extent, ...]:
+            return tuple(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if constant(stride) != 0)
+
+        if _ONLY_WRITING.fullmatch(op):
+            tensors = tensors[1:]
+        elif op in _LOOK_UPS and _is_smaller(tensors[-1], tensors[0]):
+            tensors = [*tensors[1:], tensors[-1]]
+        return Work(op, tuple((tensor.itemsize, stored(tensor)) for tensor in tensors))
+
+
+def _is_smaller(a: Tensor, b: Tensor) -> bool:
+    return not any(map(depends_on_data, (*a.shape, *b.shape))) and hint(a.numel()) < hint(b.numel())
+
+
+@dataclass(frozen=True)
+class View:
+    """It moves no data. A region that reads it does so through `terms`; anything else gets PyTorch's own view."""
+
+    terms: Sequence[Term]
+
+
+@dataclass(frozen=True)
+class Covered:
+    """It makes new dense tensors, one for each term, with their axes in memory in `orders`.
+
+    It `overwrites` if it is an in-place op whose old operand nothing can see afterwards.
+    """
+
+    terms: Sequence[Term]
+    orders: Sequence[tuple[int, ...]]
+    work: Sequence[Work]
+    overwrites: bool = False
+
+
+@dataclass(frozen=True)
+class Kept:
+    """It runs as Dynamo wrote it. No work is moved across a barrier. With no reason, it is not worth a mention."""
+
+    reason: str | None = None
+    is_barrier: bool = False
+    work: Sequence[Work] = ()
+    writes: frozenset[int] = frozenset()
+
+
+Role = View | Covered | Kept
+
+
+def is_barrier(role: Role | None) -> bool:
+    return isinstance(role, Kept) and role.is_barrier

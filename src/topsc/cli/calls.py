@@ -1,0 +1,178 @@
+"""The `FILE [OP] [sizes] --dtype` that commands share, and the calls that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import unicodedata
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from topsc.cli import sizes
+from topsc.cli.errors import UsageError
+from topsc.dsl.check.module import Module, load_file, load_text
+from topsc.dsl.check.spec import Call, Spec, TensorType
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.semantics import hints
+from topsc.grammar import limits, reading
+from topsc.grammar.errors import SpecError
+from topsc.grammar.source import Source
+
+__all__ = ["Example", "UsageError", "add_arguments", "examples", "load"]
+
+STDIN = "-"
+_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    """One valid call. `arguments` is plain data, and `given` has the command line's words that concern this op.
+
+    The parameters in `frozen` need no gradient.
+    """
+
+    spec: Spec
+    arguments: Mapping[str, Any]
+    dtype: DType
+    given: Mapping[str, str]
+    frozen: frozenset[str] = frozenset()
+
+    @cached_property
+    def call(self) -> Call:
+        return self.spec.bind(self.arguments)
+
+    def tensors(self, device: Any = "cpu", requires_grad: bool = True, positive: bool = False) -> dict[str, Any]:
+        """Keyword arguments for the op: the same random values each time, or none on `"meta"`. It imports torch."""
+        from topsc.cli.inputs import make_arguments
+
+        return make_arguments(
+            self.arguments, self.call, device, self.frozen if requires_grad else self.arguments, positive
+        )
+
+    def __str__(self) -> str:
+        """As in `rope(x: bf16[2, 8], H=4)`."""
+        return f"{self.spec.name}({', '.join(_described(*item) for item in self.arguments.items())})"
+
+
+def _described(name: str, value: Any) -> str:
+    def text(item: Any) -> str:
+        if isinstance(item, list):
+            rest = [f"and {len(item) - _LISTED:,} more"] if len(item) > 2 * _LISTED else []
+            return f"[{', '.join([*map(text, item[:_LISTED] if rest else item), *rest])}]"
+        return f"{item.dtype}{list(item.shape)}" if isinstance(item, TensorType) else str(item)
+
+    is_tensor = isinstance(value[0] if isinstance(value, list) and value else value, TensorType)
+    return f"{name}: {text(value)}" if is_tensor else f"{name}={text(value)}"
+
+
+def add_arguments(parser: argparse.ArgumentParser, dtype: str = "f32") -> None:
+    """`dtype` is the default."""
+    parser.add_argument("file", metavar="FILE", help="a .tops file, or - for standard input")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        default=[],
+        metavar="OP|NAME=VALUE",
+        help="ops (all, if none is named) and values: a size (B=2), a parameter (eps=1e-5, sizes=3,2,4, bias=None), "
+        "a tensor's shape or dtype (x=2x8, w=f32), a list's length (xs=4) or the axes of ... (...=2x128)",
+    )
+    parser.add_argument("--dtype", default=dtype, help="of the tensors that declare none (default: %(default)s)")
+
+
+def add_no_grad(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-grad", action="append", default=[], metavar="NAME,...", help="tensors that need no gradient"
+    )
+
+
+def frozen(chosen: Sequence[Example], no_grad: Sequence[str]) -> list[Example]:
+    """The calls, with no gradient for the tensors that `--no-grad` names."""
+    names = frozenset(name for names in no_grad for name in names.split(",") if name)
+    tensors = {p.name: None for example in chosen for p in example.spec.parameters if p.kind in ("tensor", "list")}
+    for name in sorted(names - tensors.keys()):
+        hint = hints.closest(name, tensors) or f"the tensors are {', '.join(tensors) or 'none'}"
+        raise UsageError(f"--no-grad: no op has a tensor {name}\nhint: {hint}")
+    return [replace(example, frozen=names) for example in chosen]
+
+
+def read(file: str) -> tuple[str, bytes]:
+    """What errors call the file, and its bytes."""
+    if file == STDIN and sys.stdin is None:
+        raise UsageError("standard input is closed")
+    name = "<stdin>" if file == STDIN else file
+    try:
+        with nullcontext(sys.stdin.buffer) if file == STDIN else open(file, "rb") as stream:
+            return name, stream.read(limits.FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{name}: {_why_unreadable(file, error)}") from None
+
+
+def _why_unreadable(file: str, error: Exception) -> str:
+    if os.path.isdir(file):  # Windows reports it as a lack of permission
+        return f"this is a folder, not a .tops file\nhint: name its files, as in {os.path.join(file, '*.tops')}"
+    if isinstance(error, FileNotFoundError):
+        return "no such file" + f"\nhint: did you mean {file}.tops?" * os.path.isfile(f"{file}.tops")
+    return f"cannot read the file: {getattr(error, 'strerror', None) or error}"
+
+
+def decoded(name: str, data: bytes) -> Source:
+    if len(data) > limits.FILE_BYTES:
+        raise SpecError(f"{name}: the spec is larger than the limit of {limits.FILE_BYTES:,} bytes")
+    return reading.from_text(reading._decode(data, name), name)
+
+
+def load(file: str) -> Module:
+    """The imports of standard input, or of a pipe, are relative to the current folder."""
+    if file != STDIN and os.path.isfile(file) and os.access(file, os.R_OK):
+        return load_file(file)
+    source = decoded(*read(file))
+    return load_text(source.text, source.name)
+
+
+def examples(options: argparse.Namespace, large: bool = False, module: Module | None = None) -> list[Example]:
+    """A call for each op that the options name, or for each op of the file. Sizes left out are small, or `large`.
+
+    A value goes to each of those ops that has its name. Pass the `module` if it is loaded already.
+    """
+    dtype = sizes.dtype_of(options.dtype)
+    words = [unicodedata.normalize("NFC", word) for word in options.words]
+    values = _values([word for word in words if "=" in word])
+    module = module or load(options.file)
+    specs = [_op(module, word) for word in dict.fromkeys(words) if "=" not in word] or list(module.ops.values())
+    if not specs:
+        raise SpecError(f"{module.source.name}: the file has no ops")
+    known = list(dict.fromkeys(name for spec in specs for name in sizes.names(spec)))
+    for name in values:
+        if name not in known:
+            owner = f"{specs[0].name} has no" if len(specs) == 1 else "no op has the"
+            hint = hints.closest(name, known) or f"the names are {', '.join(known) or 'none'}"
+            raise UsageError(f"{owner} size or parameter {name}\nhint: {hint}")
+    own = [{name: values[name] for name in sizes.names(spec) if name in values} for spec in specs]
+    return [
+        Example(spec, sizes.arguments(spec, given, dtype, large), dtype, given)
+        for spec, given in zip(specs, own, strict=True)
+    ]
+
+
+def _values(words: list[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        if not name:
+            raise UsageError(f"{word!r} has no name\nhint: write a size without spaces, as in B=2")
+        if values.setdefault(name, text) != text:
+            raise UsageError(f"{name} is given twice: as {values[name]} and as {text}")
+    return values
+
+
+def _op(module: Module, name: str) -> Spec:
+    ops = module.imported | module.ops
+    if name not in ops:
+        hint = "give a size with its name, as in B=2" if name[:1].isdigit() else hints.closest(name, ops)
+        hint = hint or f"its ops are {', '.join(ops) or 'none'}"
+        raise UsageError(f"{module.source.name} has no op {name}\nhint: {hint}")
+    return ops[name]

@@ -1,0 +1,121 @@
+"""Runs an op's kernels on random inputs, and measures each result and gradient against float64.
+
+The reference shares only the front end with the kernels: it is the graph as written, before any rewrite, run as
+PyTorch ops, and its gradients come from PyTorch's autograd.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topsc.accuracy import errors
+from topsc.accuracy.errors import Comparison
+from topsc.api.ops import Op
+from topsc.cli.calls import Example
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Constant, Graph, Input, Map, Node, topological
+from topsc.grammar.errors import TopsError
+from topsc.runtime.host import backends
+from topsc.runtime.host.dtypes import TORCH_DTYPES
+from topsc.runtime.launch.evaluate import evaluate
+
+Answers = list[Tensor | None]
+"""Each output of the graph, and then the gradient of each of its inputs."""
+
+
+def compare(example: Example, device: str, backend: str) -> dict[str, list[Comparison]]:
+    """The results under `forward`, and the gradients under `backward`."""
+    graph = example.call.instance.graph
+    try:
+        trial = _Trial(example, device, positive=False)
+        if trial.nans():  # a logarithm or a root says more on inputs for which it is defined
+            trial = min(trial, _Trial(example, device, positive=True), key=_Trial.nans)
+    except (IndexError, RuntimeError) as error:
+        if not isinstance(error, IndexError) and "ZeroDivision" not in str(error):
+            raise
+        raise TopsError(f"{example.spec.name} is not defined on the random inputs that were drawn: {error}") from None
+    names = [output.name for output in graph.outputs] + [f"d_{node.name}" for node in graph.inputs]
+    nodes = [output.node for output in graph.outputs] + list(graph.inputs)
+    own_error = functools.cache(lambda: trial.reference(lambda dtype: dtype.wide))
+    passes: dict[str, list[Comparison]] = {"forward": [], "backward": []}
+    for place, (got, want) in enumerate(zip(trial.kernels(backend), trial.exact, strict=True)):
+        if got is None and want is None:
+            continue
+        is_result = place < len(graph.outputs)
+        limit = errors.limit(nodes[place].dtype, topological([nodes[place]]) if is_result else graph.nodes())
+        found = errors.measured(names[place], nodes[place].dtype, got, want, limit)
+        if errors.is_near_miss(found):
+            theirs = errors.measured("", nodes[place].dtype, own_error()[place], want, limit)
+            found = errors.excused(found, theirs.error)
+        passes["forward" if is_result else "backward"].append(found)
+    return passes
+
+
+class _Trial:
+    """One draw of inputs and cotangents."""
+
+    def __init__(self, example: Example, device: str, positive: bool) -> None:
+        self.example, self.device, self.instance = example, device, example.call.instance
+        self.arguments = example.tensors(device, positive=positive)
+        torch.manual_seed(0)
+        seed = torch.randint(2**62, (), device=device)  # the one that the op will draw
+        given = [(self.arguments.get(source.parameter or "", seed), source.index) for source in self.instance.sources]
+        self.inputs = [value if index is None else value[index] for value, index in given]
+        self.cotangents = [self._cotangent(output.node) for output in self.instance.graph.outputs]
+        self.exact = self.reference(lambda dtype: DType.f64)
+
+    def _cotangent(self, node: Node) -> Tensor:
+        shape = [extent.evaluate(self.example.call.values) for extent in node.shape]
+        return torch.randn(shape, device=self.device).to(TORCH_DTYPES[node.dtype])
+
+    def nans(self) -> int:
+        return sum(int(tensor.isnan().sum()) for tensor in self.exact if tensor is not None)
+
+    def reference(self, carried: Callable[[DType], DType]) -> Answers:
+        graph = _retyped(self.instance.graph, carried)
+        inputs = [
+            tensor.detach().to(TORCH_DTYPES[node.dtype]).requires_grad_(tensor.requires_grad)
+            for tensor, node in zip(self.inputs, graph.inputs, strict=True)
+        ]
+        return self._with_gradients(evaluate(graph, inputs, self.example.call.values, self.device), inputs)
+
+    def kernels(self, backend: str) -> Answers:
+        torch.manual_seed(0)
+        with backends.backend(backend):
+            returned = Op(self.example.spec)(**self.arguments)
+        results = self.instance.results
+        outputs: dict[int, Tensor] = {}
+        for item, value in zip(results.items, returned if results.is_tuple else [returned], strict=True):
+            if item.outputs:
+                outputs.update(zip(item.outputs, value if item.kind == "list" else [value], strict=True))
+        return self._with_gradients([outputs[place] for place in sorted(outputs)], self.inputs)
+
+    def _with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Answers:
+        pairs = [(y, seed.to(y.dtype)) for y, seed in zip(outputs, self.cotangents, strict=True) if y.requires_grad]
+        leaves = [x for x in inputs if x.requires_grad]
+        found: Any = [None] * len(leaves)
+        if pairs:
+            found = torch.autograd.grad([y for y, _ in pairs], leaves, [seed for _, seed in pairs], allow_unused=True)
+        gradients = iter(found)
+        return [*(y.detach() for y in outputs), *(next(gradients) if x.requires_grad else None for x in inputs)]
+
+
+def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
+    """The graph with every float in the dtype that `carried` gives for it. A `cast` still rounds."""
+    new: dict[Node, Any] = {}
+    for node in topological([*graph.inputs, *(output.node for output in graph.outputs)]):
+        made = node.with_operands(new.__getitem__)
+        if node.dtype.is_float and isinstance(made, Map) and made.op in ("cast", "uniform"):
+            made = Map("promote", (made,), carried(node.dtype))
+        elif node.dtype.is_float and isinstance(made, Input | Constant | Map):
+            fields: Any = (*made.fields[:-1], carried(node.dtype))
+            made = type(made)(*fields)
+        new[node] = made
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return Graph(graph.name, tuple(new[node] for node in graph.inputs), outputs)

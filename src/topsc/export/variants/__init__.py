@@ -1,0 +1,1 @@
+"""Decides which calls an exported module serves, and plans them."""
