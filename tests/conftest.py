@@ -72,6 +72,21 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verified_schedules():
+    from topsc.codegen import planner
+    from topsc.codegen.schedule.verify import verify
+
+    def verified(graph, placement, results, facts, target, schedule=planner.schedule):
+        made = schedule(graph, placement, results, facts, target)
+        verify(made, facts.values)
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "schedule", verified)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_placed(request):
     if "torch" in sys.modules:

@@ -1,4 +1,4 @@
-"""Writes a body's scalar expressions, addresses, loads and stores as Triton."""
+"""Writes a body's scalar expressions, addresses, loads and stores in the kernel IR."""
 
 from __future__ import annotations
 
@@ -6,26 +6,30 @@ from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
-from topsc.codegen.kernel.arguments import Arguments
-from topsc.codegen.kernel.arithmetic import number, spelled, strong, type_name
+from topsc.codegen.kernel import tiles
+from topsc.codegen.kernel.arithmetic import applied, number, strong
+from topsc.codegen.kernel.builder import FunctionBuilder
+from topsc.codegen.kernel.formals import Formals
+from topsc.codegen.kernel.ir import Assert, Expr, Store, TileAxis
 from topsc.codegen.kernel.loops import LoopWriter
-from topsc.codegen.kernel.sheet import (
-    ATOM,
-    SUM,
-    Axis,
-    Code,
-    Sheet,
-    call,
+from topsc.codegen.kernel.tiles import (
+    axes_of,
+    cast,
     chain,
     infix,
+    intrinsic,
+    literal,
+    over,
     permuted,
+    prefix,
+    reshaped,
     shape_of,
-    together,
+    type_of,
     widened,
 )
-from topsc.codegen.lower.indices import Choice, Div, Guard, Index, Lookup, Mod, Term, Var
+from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predicate, Term, Var
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Scalar, ordered
-from topsc.codegen.schedule.bodies import Access, Dim, Read, Total, Way, Write
+from topsc.codegen.schedule.bodies import Access, Dim, Phase, Read, Total, Write
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number, evaluate
 from topsc.dsl.symbolic.sizes import Size
@@ -42,14 +46,35 @@ def _is_known(number: Number) -> bool:
     return number.constant is not None if isinstance(number, Size) else not isinstance(number, FloatSymbol)
 
 
+def _width(x: Expr) -> int:
+    """About how many characters it takes."""
+    return sum(len(str(each.attribute or "")) + 3 * len(each.args) for each in x.walk())
+
+
+def _as(x: Expr, dtype: DType) -> Expr:
+    """Unlike `cast`, it takes a Python number too, which is what Triton may make of an argument."""
+    return intrinsic("cast", x, type_of(dtype))
+
+
+def _reassociated(pointers: Expr) -> Expr:
+    """p + (a - b) = p + a - b, for scalars a and b."""
+    if pointers.op != "+":
+        return pointers
+    left, right = pointers.args
+    if right.op in ("+", "-") and not right.axes:
+        first = _reassociated(replace(pointers, args=(left, right.args[0])))
+        return replace(pointers, op=right.op, args=(first, right.args[1]))
+    op, right = ("-", right.args[0]) if right.op == "neg" else ("+", right)
+    return replace(pointers, op=op, args=(_reassociated(left), right))
+
+
 class ExpressionWriter:
     """A value gets a name if the spec gave it one, or it is used twice, or its text grows long."""
 
-    def __init__(self, sheet: Sheet, loops: LoopWriter, arguments: Arguments) -> None:
-        self.sheet, self.loops, self.arguments = sheet, loops, arguments
-        group = arguments.group
-        self.body, self.origins = group.body, group.fillings[0].origins
-        self.checks_indices = False
+    def __init__(self, builder: FunctionBuilder, loops: LoopWriter, formals: Formals) -> None:
+        self.builder, self.loops, self.formals = builder, loops, formals
+        group = formals.group
+        self.body, self.origins = group.body, group.uses[0].origins
         self.uses = Counter(operand for value in self.body.scalars for operand in value.operands)
         self.uses.update(value for task in self.body.tasks for _, value in task.terms)
         # A load and its conversion to f32 are one line.
@@ -65,18 +90,18 @@ class ExpressionWriter:
         """Issues the loads that can be made now, so that they are in flight together."""
         waiting: set[Scalar] = set()
         for value in () if self.loops.tiling.lean else ordered(roots):
-            if (isinstance(value, Total) and not self.sheet.find(value)) or not waiting.isdisjoint(value.operands):
+            if (isinstance(value, Total) and not self.builder.find(value)) or not waiting.isdisjoint(value.operands):
                 waiting.add(value)
             elif isinstance(value, Read) and self.loops.reaches(value.vars):
                 self.value(self.widening.get(value, value))
 
-    def value(self, root: Scalar) -> Code:
-        for value in ordered([root], lambda value: self.sheet.find(value) is not None):
-            code = self._spell(value)
+    def value(self, root: Scalar) -> Expr:
+        for value in ordered([root], lambda value: self.builder.find(value) is not None):
+            made = self._built(value)
             if value not in self.widening:
-                code = self._named(value, code)
-            self.sheet.keep(value, code)
-        return self.sheet.find(root)
+                made = self._named(value, made)
+            self.builder.keep(value, made)
+        return self.builder.find(root)
 
     def span(self, value: Scalar) -> Span | None:
         origin = self.origins.get(value)
@@ -84,7 +109,7 @@ class ExpressionWriter:
             return self.span(value.args[0])
         return origin.span if origin else None
 
-    def _named(self, value: Scalar, code: Code) -> Code:
+    def _named(self, value: Scalar, made: Expr) -> Expr:
         loaded = isinstance(value, Apply) and self.widening.get(value.args[0]) is value
         origin = self.origins.get(value) or (self.origins.get(value.operands[0]) if loaded else None)
         read = value.operands[0] if loaded else value
@@ -93,196 +118,197 @@ class ExpressionWriter:
         if origin and origin.name and not isinstance(value, Literal):
             hint = self.stems[value] = origin.name
         elif isinstance(read, Read):
-            hint = self.stems[value] = self.arguments.buffers[read.slot][0].name
+            hint = self.stems[value] = self.formals.buffers[read.slot][0].name
         else:
             noun = _NOUNS.get(value.op, value.op) if isinstance(value, Apply) else type(value).__name__.lower()
             hint = f"{stem}_{noun}" if stem else noun
             self.stems |= {value: stem} if stem and noun != "uniform" else {}
-            if self.uses[value] <= 1 and len(code.text) <= LONGEST_INLINE:
-                return code
-        return self.sheet.define(hint, code, None if isinstance(read, Read) else self.span(value))
+            if self.uses[value] <= 1 and _width(made) <= LONGEST_INLINE:
+                return made
+        return self.builder.define(hint, made, None if isinstance(read, Read) else self.span(value))
 
-    def _spell(self, value: Scalar) -> Code:
+    def _built(self, value: Scalar) -> Expr:
         match value:
             case Literal():
                 return self._literal(value)
             case Position(index):
-                return call("tl.cast", self.index(index), "tl.int64")
-            case Holds(guard):
-                tests = chain("&", self.tests(guard))
+                return _as(self.index(index), DType.i64)
+            case Holds(predicate):
+                tests = chain("&", self.tests(predicate))
                 assert tests is not None
                 return tests
             case Apply(_, args):
-                return spelled(self.sheet, value, [self.sheet.find(arg) for arg in args])
+                return applied(self.builder, value, [self.builder.find(arg) for arg in args])
             case Read():
                 return self._read(value)
-            case Way(read, which):
-                return self.sheet.find(("way", read, which))
+            case Phase(read, which):
+                return self.builder.find(("phase", read, which))
         raise AssertionError(f"{value} is used before it is reduced")
 
-    def _literal(self, value: Literal) -> Code:
+    def _literal(self, value: Literal) -> Expr:
         known, dtype = value.value, value.dtype
         if isinstance(known, Size) and not dtype.is_float:
-            constant = self.arguments.constant(known)
+            constant = self.formals.constant(known)
             if constant is not None:
                 return number(constant, dtype)
-            argument = self.arguments.size(known, wide=True)
-            return (
-                infix(argument, "!=", Code("0")) if dtype is DType.bool else call("tl.cast", argument, type_name(dtype))
-            )
+            formal = self.formals.size(known, wide=True)
+            return infix(formal, "!=", 0) if dtype is DType.bool else _as(formal, dtype)
         if _is_known(known):
             return number(evaluate(known, {}), dtype)
-        code = self.arguments.real(known, wide=dtype is DType.f64)
+        made = self.formals.real(known, wide=dtype is DType.f64)
         if dtype.is_float:
-            return code if dtype is DType.f32 else strong(code, dtype)
-        return spelled(self.sheet, Apply("convert", (Literal(known, DType.f32),), dtype), [code])
+            return made if dtype is DType.f32 else strong(made, dtype)
+        return applied(self.builder, Apply("convert", (Literal(known, DType.f32),), dtype), [made])
 
-    def tests(self, guard: Guard) -> list[Code]:
+    def tests(self, predicate: Predicate) -> list[Expr]:
         """Each is a tensor even if both sides are known to the host."""
-        size = self.arguments.size
-        sides = ((self.index(test.index), test.op, size(test.bound)) for test in guard)
-        return [infix(call("tl.cast", left, "tl.int64") if left.weak else left, op, right) for left, op, right in sides]
+        size = self.formals.size
+        sides = ((self.index(test.index), test.op, size(test.bound)) for test in predicate)
+        return [infix(_as(left, DType.i64) if left.weak else left, op, right) for left, op, right in sides]
 
-    def _term(self, term: Term) -> Code:
+    def _term(self, term: Term) -> Expr:
         if isinstance(term, Var):
             return self.loops.var(term)
-        if known := self.sheet.find(term):
+        if known := self.builder.find(term):
             return known
         match term:
             case Div(x, by) | Mod(x, by):
-                dividend = self.sheet.define("flat", self.index(x))
-                code = infix(dividend, "//" if isinstance(term, Div) else "%", self.arguments.size(by))
-                code = self.sheet.define("quotient" if isinstance(term, Div) else "remainder", code)
+                dividend = self.builder.define("flat", self.index(x))
+                made = infix(dividend, "//" if isinstance(term, Div) else "%", self.formals.size(by))
+                made = self.builder.define("quotient" if isinstance(term, Div) else "remainder", made)
             case Choice(test, then, otherwise):
-                choice = call("tl.where", *self.tests((test,)), self.index(then), self.index(otherwise))
-                code = self.sheet.define("source", choice)
+                choice = intrinsic("where", *self.tests((test,)), self.index(then), self.index(otherwise))
+                made = self.builder.define("source", choice)
             case Lookup():
-                code = self._lookup(term)
-        return self.sheet.keep(term, code)
+                made = self._lookup(term)
+        return self.builder.keep(term, made)
 
-    def _lookup(self, term: Lookup) -> Code:
-        sheet, extent, zero = self.sheet, self.arguments.size(term.extent), Code("0", weak=True)
-        index = sheet.define("index", strong(self.value(term.value), DType.i64))
-        index = sheet.define("wrapped", call("tl.where", infix(index, "<", zero), infix(index, "+", extent), index))
-        fine = sheet.define("in_range", infix(infix(index, ">=", zero), "&", infix(index, "<", extent)))
-        tests = self.tests(term.guard)
-        mask = self.loops.mask(together([fine, *tests])[1], *tests)
-        claim = fine if mask is None else infix(fine, "|", Code(f"~{mask.at(ATOM)}", mask.axes, mask.depth))
-        sheet.write(f'tl.device_assert({claim.text}, "index out of range")', claim.depth)
-        self.checks_indices = True
-        safe = call("tl.where", fine, index, zero)
-        safe = replace(safe, text=safe.text + ".to(tl.int32)" * (not self.arguments.wide))
-        return sheet.define("position", safe)
+    def _lookup(self, term: Lookup) -> Expr:
+        builder, extent, zero = self.builder, self.formals.size(term.extent), literal(0)
+        index = builder.define("index", strong(self.value(term.value), DType.i64))
+        index = builder.define("wrapped", intrinsic("where", infix(index, "<", zero), infix(index, "+", extent), index))
+        fine = builder.define("in_range", infix(infix(index, ">=", zero), "&", infix(index, "<", extent)))
+        tests = self.tests(term.predicate)
+        mask = self.loops.mask(axes_of([fine, *tests]), *tests)
+        claim = fine if mask is None else infix(fine, "|", prefix("not", mask))
+        builder.write(Assert(claim, "index out of range"), claim.depth)
+        safe = intrinsic("where", fine, index, zero)
+        safe = safe if self.formals.wide else cast(safe, DType.i32)
+        return builder.define("position", safe)
 
-    def _summands(self, index: Index, lane: tuple[Dim, int] | None = None) -> list[Code]:
+    def _summands(self, index: Index, lane: tuple[Dim, int] | None = None) -> list[Expr]:
         """An index as a sum for each shape of tile, from the smallest. `lane` is walked as an interleaving."""
-        signed: list[tuple[bool, Code]] = []
+        signed: list[tuple[bool, Expr]] = []
         for term, step in index.terms.items():
             if lane is not None and term is lane[0].vars[0]:
                 signed.append((False, self.loops.index(*lane)))
-            elif (constant := self.arguments.constant(step)) != 0:
-                code = self._term(term)
+            elif (constant := self.formals.constant(step)) != 0:
+                made = self._term(term)
                 signed.append(
-                    (constant == -1, code if constant in (1, -1) else infix(code, "*", self.arguments.size(step)))
+                    (constant == -1, made if constant in (1, -1) else infix(made, "*", self.formals.size(step)))
                 )
-        if (constant := self.arguments.constant(index.offset)) != 0:
+        if (constant := self.formals.constant(index.offset)) != 0:
             known = constant is not None and constant < 0
-            signed.append(
-                (known, Code(str(-constant), weak=True) if known and constant else self.arguments.size(index.offset))
-            )
+            signed.append((known, literal(-constant) if known and constant else self.formals.size(index.offset)))
         sums = []
         signed.sort(key=lambda item: (len(item[1].axes), item[1].axes, item[0]))
         for _, alike in groupby(signed, key=lambda item: item[1].axes):
-            (negative, code), *others = alike
-            code = replace(code, text=f"-{code.at(ATOM)}", binding=SUM) if negative else code
+            (negative, made), *others = alike
+            made = prefix("neg", made) if negative else made
             for negative, other in others:
-                code = infix(code, "-" if negative else "+", other)
-            sums.append(code)
+                made = infix(made, "-" if negative else "+", other)
+            sums.append(made)
         return sums
 
-    def index(self, index: Index) -> Code:
-        return chain("+", self._summands(index)) or Code("0", weak=True)
+    def index(self, index: Index) -> Expr:
+        return chain("+", self._summands(index)) or literal(0)
 
     def _interleaved(self, access: Access) -> tuple[Dim, int] | None:
         """The lane of an interleaving, if a tile has it as an axis."""
         lane = self.body.lane(access)
-        if access.ways == 1 or lane is None or not self.loops.tiling.is_tiled(lane):
+        if access.interleave == 1 or lane is None or not self.loops.tiling.is_tiled(lane):
             return None
-        return lane, access.ways
+        return lane, access.interleave
 
     def locate(
-        self, access: Access, more: list[Code], tests: list[Code], repeats: tuple[Axis, ...] = ()
-    ) -> tuple[Code, Code | None]:
+        self, access: Access, more: list[Expr], tests: list[Expr], repeats: tuple[TileAxis, ...] = ()
+    ) -> tuple[Expr, Expr | None]:
         """An access's pointers, moved on by `more` and repeated along some axes, and its mask, narrowed by `tests`."""
-        name = self.arguments.buffers[access.slot][0].name
-        parts = [self.arguments.pointer(access.slot)]
+        name = self.formals.buffers[access.slot][0].name
+        parts = [self.formals.pointer(access.slot)]
         for part in [*more, *self._summands(access.address, self._interleaved(access))]:
-            if part.axes and part.binding == SUM:
-                part = self.sheet.define(f"{name}_rows", part)
-            parts.append(replace(part, binding=SUM + 1) if part.binding == SUM and part.text[0] != "-" else part)
-        tests = [*self.tests(access.guard), *tests]
+            is_sum = part.axes and part.op in ("+", "-", "neg")
+            parts.append(self.builder.define(f"{name}_rows", part) if is_sum else part)
+        tests = [*self.tests(access.predicate), *tests]
         pointers = chain("+", parts)
         assert pointers is not None
-        _, axes, _ = together([pointers, *tests])
+        axes = axes_of([pointers, *tests])
         mask, everything = self.loops.mask(axes, *tests), tuple(sorted({*axes, *repeats}))
-        return widened(pointers, everything), mask and mask.over(everything)
+        return widened(_reassociated(pointers), everything), mask and over(mask, everything)
 
-    def _read(self, read: Read) -> Code:
-        def load(*more: Code) -> Code:
+    def _read(self, read: Read) -> Expr:
+        def load(*more: Expr) -> Expr:
             pointers, mask = self.locate(read, list(more), [], self.loops.axes(self.loops.tiling.repeats(read)))
-            loaded = call("tl.load", pointers, *filter(None, [mask]))
-            return replace(loaded, depth=self.sheet.depth) if self.loops.tiling.lean else loaded
+            loaded = tiles.load(self.formals.pointer(read.slot).attribute, pointers, *filter(None, [mask]))
+            return replace(loaded, depth=self.builder.depth) if self.loops.tiling.lean else loaded
 
-        if read.ways == 1:
+        if read.interleave == 1:
             return load()
-        name = self.arguments.buffers[read.slot][0].name
-        ways = [Way(read, which, read.dtype) for which in range(read.ways)]
-        hints = [(self.origins[way].name if way in self.origins else None) or f"{name}_{way.which}" for way in ways]
+        name = self.formals.buffers[read.slot][0].name
+        interleave = [Phase(read, which, read.dtype) for which in range(read.interleave)]
+        hints = [
+            (self.origins[phase].name if phase in self.origins else None) or f"{name}_{phase.which}"
+            for phase in interleave
+        ]
         if (lane := self._interleaved(read)) is None:
             whole = load()
-            parts = [self.sheet.define(hint, load(Code(str(at))) if at else whole) for at, hint in enumerate(hints)]
+            parts = [self.builder.define(hint, load(literal(at)) if at else whole) for at, hint in enumerate(hints)]
             whole = parts[0]
         else:
-            whole = self.sheet.define(name, load())
+            whole = self.builder.define(name, load())
             axes = (*whole.axes[:-1], self.loops.axis(lane[0]))
-            pairs = Code(
-                f"tl.split(tl.reshape({whole.text}, {shape_of(axes, *['2'] * (read.ways // 2))}))", axes, whole.depth
-            )
-            parts = self.sheet.unpack(hints if read.ways == 2 else [f"{name}_even", f"{name}_odd"], pairs)
-            if read.ways == 4:
-                even, odd = (self.sheet.unpack(hints[at::2], call("tl.split", half)) for at, half in enumerate(parts))
+            pairs = intrinsic("split", reshaped(whole, axes, *[2] * (read.interleave // 2)))
+            parts = self.builder.unpack(hints if read.interleave == 2 else [f"{name}_even", f"{name}_odd"], pairs)
+            if read.interleave == 4:
+                even, odd = (
+                    self.builder.unpack(hints[at::2], intrinsic("split", half)) for at, half in enumerate(parts)
+                )
                 parts = [even[0], odd[0], even[1], odd[1]]
-            parts = [self.sheet.define(part.text, permuted(part, tuple(sorted(axes)))) for part in parts]
+            parts = [self.builder.define(part.attribute, permuted(part, tuple(sorted(axes)))) for part in parts]
         for which, part in enumerate(parts):
-            self.sheet.keep(("way", read, which), part)
+            self.builder.keep(("phase", read, which), part)
         return whole
 
     def store(
-        self, write: Write, values: list[Code], more: list[Code], tests: list[Code], atomic: bool = False
-    ) -> list[str]:
-        """The lines that store values, one for each way."""
+        self, write: Write, values: list[Expr], more: list[Expr], tests: list[Expr], atomic: bool = False
+    ) -> list[Store]:
+        """The stores of these values, of which an interleaving has several."""
         values = [strong(value, write.dtype) for value in values]
         if (lane := self._interleaved(write)) is not None:
             tile = self.loops.axes(self.loops.dims_of(write.address.vars))
             axes = tuple(sorted(tile, key=lambda axis: axis == self.loops.axis(lane[0])))
             full = [permuted(widened(value, tile), axes) for value in values]
-            if write.ways == 4:
-                full = [call("tl.join", full[0], full[2]), call("tl.join", full[1], full[3])]
-            joined = self.sheet.define("joined", call("tl.join", *full))
+            if write.interleave == 4:
+                full = [intrinsic("join", full[0], full[2]), intrinsic("join", full[1], full[3])]
+            joined = self.builder.define("joined", intrinsic("join", *full))
             axes = (*axes[:-1], self.loops.axis(*lane))
-            values = [Code(f"tl.reshape({joined.text}, {shape_of(axes)})", axes, joined.depth)]
-        lines = []
-        for way, value in enumerate(values):
+            values = [reshaped(joined, axes)]
+        stores = []
+        for phase, value in enumerate(values):
             # Every element of an atomic add counts, even if several go to one address.
-            spanning = [Code(f"tl.zeros({shape_of(axes)}, tl.int32)", axes)] if (axes := self._unspanned(write)) else []
-            pointers, mask = self.locate(write, more + [Code(str(way))] * bool(way) + spanning, tests)
+            spanning = (
+                [replace(intrinsic("zeros", shape_of(axes), type_of(DType.i32)), axes=axes)]
+                if (axes := self._unspanned(write))
+                else []
+            )
+            pointers, mask = self.locate(write, more + [literal(phase)] * bool(phase) + spanning, tests)
             if atomic:  # unlike a store, it does not add the leading axes
                 value, mask = widened(value, pointers.axes), mask and widened(mask, pointers.axes)
-            options: list[Code | str] = [*filter(None, [mask]), *['sem="relaxed"'] * atomic]
-            lines.append(call("tl.atomic_add" if atomic else "tl.store", pointers, value, *options).text)
-        return lines
+            axes, tensor = axes_of([pointers, value, *filter(None, [mask])]), self.formals.pointer(write.slot).attribute
+            stores.append(Store(tensor, over(pointers, axes), over(value, axes), mask and over(mask, axes), atomic))
+        return stores
 
-    def _unspanned(self, write: Write) -> tuple[Axis, ...]:
+    def _unspanned(self, write: Write) -> tuple[TileAxis, ...]:
         """The axes of a store's tile along which its address stays the same."""
         task = next(task for task in self.body.tasks if task.write is write)
         dims = [dim for dim in self.body.dims if (dim.outer or dim in task.terms[0][0]) and dim not in task.reduced]

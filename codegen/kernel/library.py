@@ -1,7 +1,7 @@
 """Functions that kernels call, as source. They use only `tl`, since libdevice does not run in the interpreter."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _SOURCE = '''
 def exp(x):
@@ -203,15 +203,20 @@ def sumexp_fold(peak, total, axis: tl.constexpr):
     return top, tl.sum(total * tl.exp(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
 '''
 
-_USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last argument of one, as in tl.reduce
+_USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last formal of one, as in tl.reduce
 HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
 
 
-def helper_sources(names: Iterable[str]) -> list[str]:
-    """These functions and those that they call, in a fixed order."""
-    needed, pending = set(), list(names)
+def needed(names: Iterable[str]) -> list[str]:
+    """These functions and those that they use, in a fixed order."""
+    found, pending = set(), list(names)
     while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending += [word for word in re.findall(_USE, HELPERS[name]) if word in HELPERS]
-    return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in needed]
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += [word for word in _USE.findall(HELPERS[name]) if word in HELPERS]
+    return [name for name in HELPERS if name in found]
+
+
+def source_of(name: str, names: Mapping[str, str]) -> str:
+    """A function's text, in a module where it and those that it uses have these names."""
+    return _USE.sub(lambda word: names.get(word[0], word[0]), HELPERS[name])

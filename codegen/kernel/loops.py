@@ -4,58 +4,66 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from topsc.codegen.kernel.arguments import Arguments, loop_name
-from topsc.codegen.kernel.sheet import Axis, Code, Sheet, call, chain, infix
+from topsc.codegen.kernel.builder import FunctionBuilder
+from topsc.codegen.kernel.formals import Formals, loop_name
+from topsc.codegen.kernel.ir import Expr, Loop, TileAxis
+from topsc.codegen.kernel.tiles import cast, chain, filled, infix, intrinsic, literal, name
 from topsc.codegen.lower.indices import Var
 from topsc.codegen.schedule.bodies import Dim, Sweep
-from topsc.codegen.schedule.tiling import Tiling
+from topsc.codegen.schedule.ir import PARTS
+from topsc.dsl.ir.dtypes import DType
 
 
 class LoopWriter:
     """`part` is which of the programs that share a loop this one is."""
 
-    def __init__(self, sheet: Sheet, tiling: Tiling, arguments: Arguments) -> None:
-        self.sheet, self.tiling, self.arguments = sheet, tiling, arguments
-        self.dims = tiling.group.body.dims
-        self.part: Code | None = None
-        filling = tiling.group.fillings[0]
+    def __init__(self, builder: FunctionBuilder, formals: Formals) -> None:
+        self.builder, self.tiling, self.formals = builder, formals.group.tiling, formals
+        self.dims = self.tiling.body.dims
+        self.part: Expr | None = None
+        use = formals.group.uses[0]
         for dim in self.dims:
             default = "col" if dim.lane else "row" if dim.outer else "step"
             for var, letter in zip(dim.vars, "ijkmnpqrstuv" * len(dim.vars), strict=False):
-                arguments.labels[var] = loop_name(filling, var, letter if len(dim.vars) > 1 else default)
-            arguments.labels[dim] = default if len(dim.vars) > 1 else arguments.labels[dim.vars[0]]
+                formals.labels[var] = loop_name(use, var, letter if len(dim.vars) > 1 else default)
+            formals.labels[dim] = default if len(dim.vars) > 1 else formals.labels[dim.vars[0]]
 
-    def axis(self, dim: Dim, ways: int = 1) -> Axis:
+    def axis(self, dim: Dim, interleave: int = 1) -> TileAxis:
         """An interleaving comes after all other axes, where a reshape can take it apart."""
-        length, position = self.arguments.block(dim, self.tiling.blocks[dim]), self.dims.index(dim)
-        return Axis(position, length) if ways == 1 else Axis(position + ways * len(self.dims), f"{ways} * {length}")
+        length, position = self.formals.block(dim, self.tiling.blocks[dim]), self.dims.index(dim)
+        return (
+            TileAxis(position, length)
+            if interleave == 1
+            else TileAxis(position + interleave * len(self.dims), infix(interleave, "*", length))
+        )
 
-    def axes(self, dims: Iterable[Dim]) -> tuple[Axis, ...]:
+    def axes(self, dims: Iterable[Dim]) -> tuple[TileAxis, ...]:
         return tuple(sorted(self.axis(dim) for dim in dims if self.tiling.is_tiled(dim)))
 
-    def count(self, dim: Dim) -> Code:
+    def count(self, dim: Dim) -> Expr:
         """How many blocks a dim has."""
-        extent = self.arguments.size(dim.extent)
+        extent = self.formals.size(dim.extent)
         if not self.tiling.is_tiled(dim):
             return extent
-        blocks = call("tl.cdiv", extent, self.axis(dim).length)
+        blocks = intrinsic("cdiv", extent, self.axis(dim).length)
         if extent.weak:
-            return Code(str(-(-int(extent.text) // self.tiling.blocks[dim])), weak=True)
-        return self.sheet.define(f"{self.arguments.labels[dim]}_blocks", blocks)
+            return literal(-(-extent.attribute // self.tiling.blocks[dim]))
+        return self.builder.define(f"{self.formals.labels[dim]}_blocks", blocks)
 
-    def block(self, dim: Dim) -> Code:
+    def block(self, dim: Dim) -> Expr:
         """Which block of a dim is at hand."""
-        return self.sheet.find(("block", dim))
+        return self.builder.find(("block", dim))
 
-    def _deal(self, counter: Code, dims: Sweep) -> None:
+    def _deal(self, counter: Expr, dims: Sweep) -> None:
         """Takes a counter apart into a block of each dim, the last fastest."""
         for at in reversed(range(len(dims))):
             count = self.count(dims[at]) if at else None
-            self.sheet.keep(("block", dims[at]), counter if count is None else infix(counter, "%", count))
+            self.builder.keep(("block", dims[at]), counter if count is None else infix(counter, "%", count))
             if count is not None:
                 counter = infix(counter, "//", count)
-                counter = self.sheet.define("rest", counter) if at > 1 else counter
+                counter = self.builder.define("rest", counter) if at > 1 else counter
         for dim in dims:
             self._introduce(dim)
 
@@ -64,79 +72,76 @@ class LoopWriter:
             self.var(var)
         self.live(dim)
 
-    def start(self, pid: Code) -> None:
+    def start(self, pid: Expr) -> None:
         grid = self.tiling.grid
-        if self.tiling.parts is not None:
+        if self.tiling.has_parts:
             others = chain("*", map(self.count, grid))
-            others = others and self.sheet.define("tiles", others)
-            self.part = self.sheet.define("part", infix(pid, "//", others)) if others else pid
-            pid = self.sheet.define("tile", infix(pid, "%", others)) if others else pid
+            others = others and self.builder.define("tiles", others)
+            self.part = self.builder.define("part", infix(pid, "//", others)) if others else pid
+            pid = self.builder.define("tile", infix(pid, "%", others)) if others else pid
         self._deal(pid, grid)
         for dim in self.dims:
-            if dim in self.tiling.covered:
+            if dim in self.tiling.one_block:
                 self._introduce(dim)
 
     @contextmanager
     def loop(self, dims: Sweep, shared: bool = False, backwards: bool = False) -> Iterator[None]:
-        """One loop over all blocks of these dims; if `shared`, over every `parts`-th. (`range` fails to interpret.)"""
-        sheet = self.sheet
+        """One loop over all blocks of these dims; if `shared`, over every `parts`-th."""
+        builder, wide = self.builder, self.formals.wide
         end = chain("*", map(self.count, dims))
         assert end is not None
-        first, step = "tl.full([], 0, tl.int64)" if self.arguments.wide else "0", "1"
+        first, step = infix(end, "-", 1) if backwards else literal(0), literal(1)
+        first = filled((), first, DType.i64) if wide and first.weak else first
         if shared:
-            assert self.part is not None and self.tiling.parts is not None
-            first, step = self.part.text, self.arguments.size(self.tiling.parts).text
-        label = self.arguments.labels[dims[0]]
+            assert self.part is not None
+            first, step = self.part, self.formals.size(PARTS)
+        label = self.formals.labels[dims[0]]
         hint = "block" if len(dims) > 1 else f"{label}_block" if self.tiling.is_tiled(dims[0]) else label
-        counter = sheet.fresh(hint, sheet.depth)
-        sheet.open()
-        self._deal(Code(counter, depth=sheet.depth), dims)
+        counter = builder.fresh(hint, builder.depth)
+        builder.open()
+        self._deal(name(counter, depth=builder.depth), dims)
         yield
-        if backwards:
-            last = f"tl.full([], {end.text} - 1, tl.int64)" if self.arguments.wide and end.weak else f"{end.text} - 1"
-            sheet.close([f"{counter} = {last}", f"while {counter} >= 0:"], f"{counter} -= 1")
-        else:
-            sheet.close([f"{counter} = {first}", f"while {counter} < {end.text}:"], f"{counter} += {step}")
+        builder.close(Loop(counter, first, None if backwards else end, step, ()))
 
-    def index(self, dim: Dim, ways: int = 1) -> Code:
-        """A dim's indices; with `ways`, those of an interleaving that many times as long."""
-        if known := self.sheet.find(("index", dim, ways)):
+    def index(self, dim: Dim, interleave: int = 1) -> Expr:
+        """A dim's indices; with `interleave`, those of an interleaving that many times as long."""
+        if known := self.builder.find(("index", dim, interleave)):
             return known
-        code = self.block(dim)
+        index = self.block(dim)
         if self.tiling.is_tiled(dim):
-            axis = self.axis(dim, ways)
-            lanes = Code(f"tl.arange(0, {axis.length})" + ".to(tl.int64)" * self.arguments.wide, (axis,))
-            length = Code(axis.length if ways == 1 else f"({axis.length})")
-            code = lanes if dim in self.tiling.covered else infix(infix(code, "*", length), "+", lanes)
-        name = self.arguments.labels[dim] + "_interleaved" * (ways > 1)
-        return self.sheet.keep(("index", dim, ways), self.sheet.define(name, code))
+            axis = self.axis(dim, interleave)
+            lanes = replace(intrinsic("arange", literal(0), axis.length), axes=(axis,))
+            lanes = cast(lanes, DType.i64) if self.formals.wide else lanes
+            index = lanes if dim in self.tiling.one_block else infix(infix(index, "*", axis.length), "+", lanes)
+        hint = self.formals.labels[dim] + "_interleaved" * (interleave > 1)
+        return self.builder.keep(("index", dim, interleave), self.builder.define(hint, index))
 
-    def var(self, var: Var) -> Code:
-        if known := self.sheet.find(var):
+    def var(self, var: Var) -> Expr:
+        if known := self.builder.find(var):
             return known
         dim = next(dim for dim in self.dims if var in dim.vars)
-        code, at = self.index(dim), dim.vars.index(var)
+        index, at = self.index(dim), dim.vars.index(var)
         for inner in reversed(dim.vars[at + 1 :]):
-            code = infix(code, "//", self.arguments.size(inner.extent))
-        code = infix(code, "%", self.arguments.size(var.extent)) if at else code
-        return self.sheet.keep(var, self.sheet.define(self.arguments.labels[var], code))
+            index = infix(index, "//", self.formals.size(inner.extent))
+        index = infix(index, "%", self.formals.size(var.extent)) if at else index
+        return self.builder.keep(var, self.builder.define(self.formals.labels[var], index))
 
-    def live(self, dim: Dim, ways: int = 1) -> Code | None:
-        if dim in self.tiling.exact:
+    def live(self, dim: Dim, interleave: int = 1) -> Expr | None:
+        if dim in self.tiling.unmasked:
             return None
-        extent = self.arguments.size(dim.extent)
-        end = extent if ways == 1 else infix(Code(str(ways), weak=True), "*", extent)
-        index = self.index(dim, ways)
-        return self.sheet.define(f"{index.text}_live", infix(index, "<", end))
+        extent = self.formals.size(dim.extent)
+        end = extent if interleave == 1 else infix(interleave, "*", extent)
+        index = self.index(dim, interleave)
+        return self.builder.define(f"{index.attribute}_live", infix(index, "<", end))
 
-    def mask(self, axes: Iterable[Axis], *more: Code) -> Code | None:
+    def mask(self, axes: Iterable[TileAxis], *more: Expr) -> Expr | None:
         """Which elements of a tile with these axes exist, and pass the tests in `more`."""
-        lives: list[Code] = []
+        lives: list[Expr] = []
         for axis in sorted(axes):
-            ways, position = divmod(axis.position, len(self.dims))
-            lives += filter(None, [self.live(self.dims[position], ways or 1)])
+            interleave, position = divmod(axis.position, len(self.dims))
+            lives += filter(None, [self.live(self.dims[position], interleave or 1)])
         mask = chain("&", [*lives, *more])
-        return mask and self.sheet.define("wanted" if more else "live", mask)
+        return mask and self.builder.define("wanted" if more else "live", mask)
 
     def dims_of(self, variables: Iterable[Var]) -> Sweep:
         variables = set(variables)
@@ -144,4 +149,4 @@ class LoopWriter:
 
     def reaches(self, variables: Iterable[Var]) -> bool:
         """Whether the loops over these variables are open."""
-        return all(dim in self.tiling.covered or self.block(dim) for dim in self.dims_of(variables))
+        return all(dim in self.tiling.one_block or self.block(dim) for dim in self.dims_of(variables))

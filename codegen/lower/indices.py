@@ -62,7 +62,7 @@ class Mod(Term):
 class Choice(Term):
     """`then` where `test` holds, else `otherwise`; either way below `extent`."""
 
-    test: Test
+    test: IndexTest
     then: Index
     otherwise: Index
     extent: Size
@@ -76,15 +76,15 @@ class Choice(Term):
 
 
 class Lookup(Term):
-    """A position read from data. Where `guard` holds it is checked against `extent`, and it never lies beyond."""
+    """A position read from data. Where `predicate` holds it is checked against `extent`, and it never lies beyond."""
 
     value: Scalar
     extent: Size
-    guard: Guard
+    predicate: Predicate
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return tuple(test.index for test in self.guard)
+        return tuple(test.index for test in self.predicate)
 
     def __repr__(self) -> str:
         return "lookup"
@@ -157,7 +157,7 @@ class Index:
         return " + ".join(parts + [str(self.offset)] * (self.offset != 0 or not parts))
 
 
-class Test(metaclass=Interned):
+class IndexTest(metaclass=Interned):
     """`index < bound`, `index >= bound` or `index == bound`."""
 
     __test__ = False  # not for pytest
@@ -170,7 +170,7 @@ class Test(metaclass=Interned):
         return f"{self.index} {self.op} {self.bound}"
 
 
-Guard = tuple[Test, ...]
+Predicate = tuple[IndexTest, ...]
 """Tests that all hold."""
 
 Place = tuple[Index, ...]
@@ -207,5 +207,5 @@ def flatten(place: Place, strides: Iterable[Size], offset: Size = ZERO) -> Index
     return index
 
 
-def compare(op: str, index: Index, bound: Size) -> Test:
-    return Test(op, Index(index.terms), bound - index.offset)
+def compare(op: str, index: Index, bound: Size) -> IndexTest:
+    return IndexTest(op, Index(index.terms), bound - index.offset)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from topsc.codegen.lower.buffers import Buffer, Placement, View, stride_name
 from topsc.codegen.lower.indices import ORIGIN, Var, flatten, index_of
 from topsc.codegen.lower.lowering import Lowering, MustStore
 from topsc.codegen.lower.ranges import reshape_groups
 from topsc.codegen.lower.scalars import Load
-from topsc.codegen.plan import Buffer, Plan, View, stride_name
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Graph, Input, Map, Node, Output, Permute, Reshape, Take, topological
 from topsc.dsl.symbolic.facts import Facts
@@ -153,7 +153,7 @@ class _Placer:
             value = lowering.lower(node, tuple(ORIGIN if var.extent == 1 else index_of(var) for var in axes))
         except MustStore:
             return None
-        if not isinstance(value, Load) or value.guard:
+        if not isinstance(value, Load) or value.predicate:
             return None
         source = value.tensor
         if source is result:
@@ -180,8 +180,8 @@ class _Placer:
         )
 
 
-def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Plan:
-    """The buffers and views of a graph's inputs and outputs, with no launches. `out` names those given."""
+def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Placement:
+    """The buffers and views of a graph's inputs and outputs. `out` names those given."""
     placer = _Placer(graph, facts)
     results: dict[str, Buffer | View] = {}
     for output in graph.outputs:
@@ -192,7 +192,7 @@ def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Plan
             results[output.name] = placer.view(node) or placer.written.get(node) or placer.dense(output)
         elif output.alias == "never":
             results[output.name] = placer.dense(output)
-    return Plan(
+    return Placement(
         tuple(placer.buffers[node] for node in graph.inputs),
         tuple(results.get(output.name) or placer.demanded_view(output) for output in graph.outputs),
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import dataclass
 
-from topsc.codegen.lower.indices import ORIGIN, Choice, Guard, Index, Lookup, Place, Var, compare, index_of
+from topsc.codegen.lower.indices import ORIGIN, Choice, Index, Lookup, Place, Predicate, Var, compare, index_of
 from topsc.codegen.lower.ranges import Partition, Ranges, row_major, unroll
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert
 from topsc.dsl.ir.algebra import constant_under
@@ -37,7 +37,7 @@ from topsc.dsl.symbolic.sizes import ZERO, Size, minimum
 MOST_SELECTS = 16  # a longer concat that cannot be cut is stored
 MOST_UNROLLED = 8
 
-Request = tuple[Node, Place, Guard]
+Request = tuple[Node, Place, Predicate]
 Steps = Generator[Request, Scalar, Scalar]
 
 
@@ -112,10 +112,10 @@ class Lowering:
         assert answer is not None
         return answer
 
-    def lookup(self, position: Scalar, extent: Size, guard: Guard) -> tuple[Index, Guard]:
-        """A checked index, and the guard under which to use it: a bad one becomes 0, which an empty axis lacks."""
-        index = index_of(Lookup(convert(position, DType.i64), extent, guard))
-        return index, guard if self.facts.at_most(1, extent) else (*guard, compare("<", index, extent))
+    def lookup(self, position: Scalar, extent: Size, predicate: Predicate) -> tuple[Index, Predicate]:
+        """A checked index, and the predicate under which to use it: a bad one becomes 0, which an empty axis lacks."""
+        index = index_of(Lookup(convert(position, DType.i64), extent, predicate))
+        return index, predicate if self.facts.at_most(1, extent) else (*predicate, compare("<", index, extent))
 
     def _checking(self, position: Index, value: Scalar) -> Scalar:
         """A kernel checks an index where it uses it. If all rows are alike no address does, so a select must."""
@@ -130,17 +130,17 @@ class Lowering:
         if origin is not None and not isinstance(node, Input) and (known is None or (origin.name and not known.name)):
             self.origins[value] = origin
 
-    def _is_safe(self, tensor: Node, place: Place, guard: Guard) -> bool:
-        """Whether an element, such as a row's statistic, is the same under a guard as beside it, and exists."""
-        tested = frozenset[Var]().union(*(test.index.vars for test in guard))
-        if not guard or not all(index.is_affine and tested.isdisjoint(index.vars) for index in place):
+    def _is_safe(self, tensor: Node, place: Place, predicate: Predicate) -> bool:
+        """Whether an element, such as a row's statistic, is the same under a predicate as beside it, and exists."""
+        tested = frozenset[Var]().union(*(test.index.vars for test in predicate))
+        if not predicate or not all(index.is_affine and tested.isdisjoint(index.vars) for index in place):
             return False
         spans = zip(map(self._ranges.bounds, place), tensor.shape, strict=True)
         return all(span and self.facts.at_most(0, span[0]) and self.facts.at_most(span[1], n) for span, n in spans)
 
-    def _steps(self, node: Node, place: Place, guard: Guard, inside: bool) -> Steps:
+    def _steps(self, node: Node, place: Place, predicate: Predicate, inside: bool) -> Steps:
         if isinstance(node, Input | Reduce | Scatter) or (node in self.stored and not inside):
-            return Load(node, place, () if self._is_safe(node, place, guard) else guard, held_as(node))
+            return Load(node, place, () if self._is_safe(node, place, predicate) else predicate, held_as(node))
         match node:
             case Constant(value, dtype):
                 return Literal(value, dtype.wide)
@@ -149,23 +149,23 @@ class Lowering:
             case Map(_, args):
                 values = []
                 for arg in args:
-                    values.append((yield arg, place, guard))
+                    values.append((yield arg, place, predicate))
                 return _apply(node, values)
             case Reshape(x, shape):
-                return (yield x, self._ranges.reshape(place, shape, x.shape), guard)
+                return (yield x, self._ranges.reshape(place, shape, x.shape), predicate)
             case Permute(x, axes):
-                return (yield x, tuple(place[axes.index(axis)] for axis in range(len(axes))), guard)
+                return (yield x, tuple(place[axes.index(axis)] for axis in range(len(axes))), predicate)
             case Broadcast(x):
-                return (yield x, tuple(ORIGIN if n == 1 else i for i, n in zip(place, x.shape, strict=True)), guard)
+                return (yield x, tuple(ORIGIN if n == 1 else i for i, n in zip(place, x.shape, strict=True)), predicate)
             case Slice(x, axis, start, _, step):
-                return (yield x, replaced(place, axis, place[axis] * step + start), guard)
+                return (yield x, replaced(place, axis, place[axis] * step + start), predicate)
             case Take(x, index, axis):
-                position, guard = self.lookup((yield index, place, guard), x.shape[axis], guard)
-                return self._checking(position, (yield x, replaced(place, axis, position), guard))
+                position, predicate = self.lookup((yield index, place, predicate), x.shape[axis], predicate)
+                return self._checking(position, (yield x, replaced(place, axis, position), predicate))
             case Concat():
-                return (yield from self._concat(node, place, guard))
+                return (yield from self._concat(node, place, predicate))
             case Pad():
-                return (yield from self._pad(node, place, guard))
+                return (yield from self._pad(node, place, predicate))
         raise NotImplementedError(f"{node} has no index map")
 
     def _parts(self, node: Node, index: Index) -> tuple[Partition, range]:
@@ -190,7 +190,7 @@ class Lowering:
         end = end if node.step == 1 or self.facts.at_most(end, node.extent) else minimum(end, node.extent)
         return Partition([ZERO, start, end, node.extent], [start, end - start, node.extent - end])
 
-    def _concat(self, node: Concat, place: Place, guard: Guard) -> Steps:
+    def _concat(self, node: Concat, place: Place, predicate: Predicate) -> Steps:
         index = place[node.axis]
         partition, parts = self._parts(node, index)
         offsets = partition.offsets
@@ -205,17 +205,17 @@ class Lowering:
                 before = compare("<", index, offsets[at + 1])
                 chosen = moved if chosen is None else index_of(Choice(before, moved, chosen, source.shape[node.axis]))
             assert chosen is not None
-            return (yield source, replaced(place, node.axis, chosen), guard)
+            return (yield source, replaced(place, node.axis, chosen), predicate)
         values = []
         for at in parts:
             tests = _between(index, partition, at, parts)
-            values.append((yield node.parts[at], replaced(place, node.axis, index - offsets[at]), guard + tests))
+            values.append((yield node.parts[at], replaced(place, node.axis, index - offsets[at]), predicate + tests))
         result = values.pop()
         for at in reversed(parts[:-1]):
             result = _select(Holds((compare("<", index, offsets[at + 1]),), DType.bool), values.pop(), result)
         return result
 
-    def _pad(self, node: Pad, place: Place, guard: Guard) -> Steps:
+    def _pad(self, node: Pad, place: Place, predicate: Predicate) -> Steps:
         index, zero = place[node.axis], Literal(0.0 if node.dtype.is_float else 0, node.dtype.wide)
         partition, parts = self._parts(node, index)
         if 1 not in parts:
@@ -231,11 +231,11 @@ class Lowering:
             if may_unroll and isinstance(var, Var) and self.facts.at_most(var.extent, MOST_UNROLLED):
                 raise unroll(var, self.facts.fix(var.extent))
             tests += (compare("==", phase, wanted),)
-        value = yield node.x, replaced(place, node.axis, position), guard + tests
+        value = yield node.x, replaced(place, node.axis, position), predicate + tests
         return _select(Holds(tests, DType.bool), value, zero) if tests else value
 
 
-def _between(index: Index, partition: Partition, part: int, parts: range) -> Guard:
+def _between(index: Index, partition: Partition, part: int, parts: range) -> Predicate:
     after = (compare(">=", index, partition.offsets[part]),) if part > parts[0] else ()
     before = (compare("<", index, partition.offsets[part + 1]),) if part < parts[-1] else ()
     return after + before

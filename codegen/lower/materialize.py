@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from topsc.codegen.lower.lowering import rotation
 from topsc.dsl.ir.graph import Concat, Graph, Input, Map, Node, Reduce, Scatter, Take
 
@@ -12,41 +14,51 @@ MOST_FORKS = 12  # places at which stacked concats read one value
 FEW_PARTS = 4  # a concat of more is taken to be cut
 
 
-def heavy_nodes(graph: Graph) -> set[Node]:
+@dataclass(frozen=True)
+class _Weight:
+    """What working a value out in place takes. A route is one way from it down to memory."""
+
+    routes: frozenset[int]
+    moves: int = 0
+    forks: int = 1
+    steps: frozenset[Node] = frozenset()
+
+    @property
+    def is_too_much(self) -> bool:
+        lengths = len(self.routes) > MOST_LOADS or len(self.steps) > MOST_STEPS
+        return lengths or self.moves > MOST_MOVES or self.forks > MOST_FORKS
+
+
+def materialized(graph: Graph) -> set[Node]:
     """The nodes to store, so that no kernel grows faster than its graph.
 
-    `x + roll(x)`, stacked, reads twice as many places at each level. A route is one way from a node down to memory.
-    So does `concat([x, 2 * x])`, whose parts fork from one route.
+    `x + roll(x)`, stacked, reads twice as many places at each level. So does `concat([x, 2 * x])`, whose parts fork
+    from one route.
     """
-    heavy: set[Node] = set()
-    routes: dict[Node, frozenset[int]] = {}
-    moves: dict[Node, int] = {}
-    forks: dict[Node, int] = {}
-    steps: dict[Node, frozenset[Node]] = {}
+    stored: set[Node] = set()
+    weights: dict[Node, _Weight] = {}
     names: dict[tuple[Node, int], int] = {}
 
     def through(node: Node, inner: frozenset[int]) -> frozenset[int]:
         return frozenset(names.setdefault((node, route), len(names)) for route in inner)
 
     for node in graph.nodes():
-        operands = node.operands
+        parts = [weights[operand] for operand in node.operands]
         if isinstance(node, Concat) and (source := rotation(node)) is not None:
-            operands = (source,)
-        elif isinstance(node, Concat) and len(operands) > FEW_PARTS:
-            operands = (max(operands, key=lambda part: len(routes[part])),)
-        mine = frozenset[int]().union(*(routes[operand] for operand in operands))
-        moves[node] = max((moves[operand] for operand in operands), default=0) + (not isinstance(node, Map))
-        if isinstance(node, Take):
-            moves[node] += MOST_MOVES // 8
-        forking = isinstance(node, Concat) and len(mine) < sum(len(routes[operand]) for operand in operands)
-        forks[node] = (sum if forking else max)([1] * (not forking) + [forks[operand] for operand in operands])
-        steps[node] = frozenset([node] * isinstance(node, Map)).union(*(steps[operand] for operand in operands))
-        over = len(mine) > MOST_LOADS or moves[node] > MOST_MOVES or forks[node] > MOST_FORKS
-        over |= len(steps[node]) > MOST_STEPS
-        if over and not isinstance(node, Input | Reduce | Scatter):
-            heavy.add(node)
-        if isinstance(node, Input | Reduce | Scatter) or node in heavy:
-            routes[node], moves[node], forks[node], steps[node] = through(node, frozenset([-1])), 0, 1, frozenset()
-        else:
-            routes[node] = mine if isinstance(node, Map) else through(node, mine)
-    return heavy
+            parts = [weights[source]]
+        elif isinstance(node, Concat) and len(parts) > FEW_PARTS:
+            parts = [max(parts, key=lambda part: len(part.routes))]
+        routes = frozenset[int]().union(*(part.routes for part in parts))
+        moves = (not isinstance(node, Map)) + isinstance(node, Take) * (MOST_MOVES // 8)
+        forking = isinstance(node, Concat) and len(routes) < sum(len(part.routes) for part in parts)
+        weight = _Weight(
+            routes if isinstance(node, Map) else through(node, routes),
+            moves + max((part.moves for part in parts), default=0),
+            sum(part.forks for part in parts) if forking else max((part.forks for part in parts), default=1),
+            frozenset([node] * isinstance(node, Map)).union(*(part.steps for part in parts)),
+        )
+        is_loaded = isinstance(node, Input | Reduce | Scatter)
+        if weight.is_too_much and not is_loaded:
+            stored.add(node)
+        weights[node] = _Weight(through(node, frozenset([-1]))) if is_loaded or node in stored else weight
+    return stored

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.indices import Index, Place, Var, flatten
 from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.ranges import row_major
-from topsc.codegen.plan import Buffer, View
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ZERO, Size, Symbol, size
 
-WAYS = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
+INTERLEAVES = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,17 @@ class Memory:
             address = self._addresses[tensor, place] = flatten(place, self.strides(tensor))
         return address
 
-    def ways(self, step: Size) -> int | None:
-        """The step as a number, if it is one of `WAYS`."""
+    def interleave(self, step: Size) -> int | None:
+        """The step as a number, if it is one of `INTERLEAVES`."""
         number = self.facts.peek(step)
-        if number not in WAYS or not self.facts.equal(step, number):
+        if number not in INTERLEAVES or not self.facts.equal(step, number):
             return None
         if (name := step.as_symbol) is not None:
             self._pinned[name] = size(number)
         return number
 
     def pinned(self, offset: Size) -> Size:
-        """An offset, with a number for each symbol that `ways` has fixed."""
+        """An offset, with a number for each symbol that `interleave` has fixed."""
         return offset.substitute(self._pinned) if self._pinned else offset
 
     def lane(self, address: Index, among: Iterable[Var]) -> Var | None:
@@ -71,7 +71,7 @@ class Memory:
         for var, step in steps.items():
             if step.constant in (1, -1):
                 return var
-        return next((var for var, step in steps.items() if self.ways(step)), None)
+        return next((var for var, step in steps.items() if self.interleave(step)), None)
 
     def region(self, tensor: Node, place: Place, loose: bool = False) -> Region:
         """With `loose`, the accesses of one interleaving, such as `x[0::2]` and `x[1::2]`, count as the same."""
@@ -89,9 +89,9 @@ class Memory:
             terms = sorted(index.terms.items(), key=lambda item: item[1].terms)
             offset = index.offset
             if loose and stride == 1 and all(step != 1 for _, step in terms):
-                ways = next(filter(None, map(self.ways, [step for _, step in terms] or [extent])), None)
-                offset = self.pinned(offset) if ways else offset
-                offset -= int(dict(offset.terms).get((), 0)) % (ways or 1)
+                interleave = next(filter(None, map(self.interleave, [step for _, step in terms] or [extent])), None)
+                offset = self.pinned(offset) if interleave else offset
+                offset -= int(dict(offset.terms).get((), 0)) % (interleave or 1)
             variables_here = [var for var, _ in terms if isinstance(var, Var)]
             key.append((offset, tuple((index.terms[var], var.extent) for var in variables_here)))
             order += variables_here

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from topsc.codegen.lower.indices import ORIGIN, Guard, Index, Place, Term, Var, index_of
+from topsc.codegen.lower.indices import ORIGIN, Index, Place, Predicate, Term, Var, index_of
 from topsc.codegen.lower.lowering import Lowering, replaced
 from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.ranges import Cut, Factor, unroll
@@ -41,7 +41,7 @@ class Piece:
     axes: tuple[Var, ...]
     place: Place
     segments: tuple[Segment, ...]
-    guard: Guard = ()
+    predicate: Predicate = ()
     finishing: bool = False
 
     @property
@@ -199,8 +199,8 @@ class Cutter:
     def _finish(self, piece: Piece, segments: list[Segment]) -> Piece:
         if isinstance(node := piece.target, Scatter) and piece.op == "add":
             source = segments[0].place
-            index, guard = self.lowering.lookup(self.lowering.lower(node.index, source), node.extent, ())
-            piece = replace(piece, place=replaced(source, node.axis, index), guard=guard)
+            index, predicate = self.lowering.lookup(self.lowering.lower(node.index, source), node.extent, ())
+            piece = replace(piece, place=replaced(source, node.axis, index), predicate=predicate)
         return replace(piece, segments=tuple(segments))
 
     def _demand_interleaving(self, piece: Piece, segment: Segment, value: Scalar) -> None:
@@ -216,8 +216,8 @@ class Cutter:
             innermost = {self._is_innermost(var, address) for address in addresses}
             next_ones = {self._next_outer(var, address) for address in addresses}
             parting = len(innermost) > 1 or (innermost == {True} and len(next_ones) > 1 and None not in next_ones)
-            if parting and (ways := self.memory.ways(var.extent)):
-                raise unroll(var, ways)
+            if parting and (interleave := self.memory.interleave(var.extent)):
+                raise unroll(var, interleave)
 
     def _next_outer(self, var: Var, address: Index) -> Term | None:
         """The loop that goes on in memory where this one ends."""

@@ -34,7 +34,9 @@ def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> li
             data = major(segment.value.loads)
             loads = [load for load in segment.value.loads if load.tensor not in available or load in data]
             reads = Counter(load.tensor for load in loads)
-            accesses = [(each.tensor, each.place) for each in loads if not each.guard and reads[each.tensor] <= STENCIL]
+            accesses = [
+                (each.tensor, each.place) for each in loads if not each.predicate and reads[each.tensor] <= STENCIL
+            ]
             if piece.op != "add" and segment is piece.segments[0]:
                 accesses.append((piece.target, piece.place))
             for tensor, place in accesses:

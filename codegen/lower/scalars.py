@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from topsc.codegen.lower.indices import Guard, Index, Place, Var
+from topsc.codegen.lower.indices import Index, Place, Predicate, Var
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Interned, Node
 from topsc.dsl.symbolic.reals import Number
@@ -59,12 +59,12 @@ class Position(Scalar):
 
 
 class Holds(Scalar):
-    guard: Guard
+    predicate: Predicate
     dtype: DType
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return tuple(test.index for test in self.guard)
+        return tuple(test.index for test in self.predicate)
 
 
 class Apply(Scalar):
@@ -79,16 +79,16 @@ class Apply(Scalar):
 
 
 class Load(Scalar):
-    """An element of an input, or of a node that other pieces work out. Where `guard` fails it is not read."""
+    """An element of an input, or of a node that other pieces work out. Where `predicate` fails it is not read."""
 
     tensor: Node
     place: Place
-    guard: Guard
+    predicate: Predicate
     dtype: DType
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return (*self.place, *(test.index for test in self.guard))
+        return (*self.place, *(test.index for test in self.predicate))
 
 
 def convert(value: Scalar, dtype: DType) -> Scalar:

@@ -1,4 +1,4 @@
-"""Picks the form in which each reduction is worked out, from its sizes and its uses."""
+"""Picks the strategy for each reduction and scatter, from its sizes and its uses."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def broadcast_back(nodes: list[Node]) -> set[Node]:
     return found
 
 
-def choose_forms(graph: Graph, facts: Facts, target: Target, deterministic: bool) -> Graph:
+def choose_strategies(graph: Graph, facts: Facts, target: Target, deterministic: bool) -> Graph:
     nodes = graph.nodes()
     reused = broadcast_back(nodes)
     uses = Counter([*(x for node in nodes for x in node.operands), *(output.node for output in graph.outputs)])

@@ -6,13 +6,15 @@ Blocks follow the innermost and the reduced extents only, so that a new batch si
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.scalars import Apply, Scalar
-from topsc.codegen.schedule.bodies import Dim, Task
-from topsc.codegen.schedule.filling import Filling, Hole
-from topsc.codegen.schedule.tiling import Group, Tiling
+from topsc.codegen.schedule.bodies import Body, Dim, Task
+from topsc.codegen.schedule.ir import PARTS, Arguments, Group
+from topsc.codegen.schedule.tiling import Tiling
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import FLOAT_ONLY
 from topsc.dsl.symbolic.facts import Facts
@@ -43,9 +45,10 @@ def _length(value: Scalar) -> int:
 class Tiler:
     """Says how many warps a group would like; then, given its launch's, chooses the blocks."""
 
-    def __init__(self, group: Group, facts: Facts, target: Target) -> None:
-        self.group, self.body, self.facts, self.target = group, group.body, facts, target
-        body = self.body
+    def __init__(self, body: Body, uses: Sequence[Arguments], facts: Facts, target: Target) -> None:
+        self.body, self.uses, self.facts, self.target = body, uses, facts, target
+        self.blocks: dict[Dim, int] = {}
+        self.one_block: set[Dim] = set()
         self.itemsize = min((access.dtype.itemsize for access in body.data), default=4)
         # A tile of the target's size gives each thread of four warps eight elements, or sixteen single bytes.
         self.per_warp = max(1, target.tile // 4) * (2 if self.itemsize == 1 else 1)
@@ -56,11 +59,11 @@ class Tiler:
         self.along_lane = any(dim.lane for sweep in self.reducing for dim in sweep)
 
     def _extents(self, dim: Dim) -> list[Size]:
-        return list(dict.fromkeys(self.group.values(dim.extent)))
+        return list(dict.fromkeys(use.value(dim.extent) for use in self.uses))
 
     def _at_most(self, dim: Dim, limit: int) -> bool:
         """Whether a dim's mean extent is within a limit: sizes that a split deals out anew keep their mean."""
-        values = self.group.values(dim.extent)
+        values = [use.value(dim.extent) for use in self.uses]
         return self.facts.at_most(total(values), limit * len(values))
 
     def _covering(self, dim: Dim, limit: int) -> int | None:
@@ -83,8 +86,8 @@ class Tiler:
     def _is_steady(self, dim: Dim) -> bool:
         """Whether a dim's extent is an innermost size of the model, and not one that changes from call to call."""
         extents = self._extents(dim)
-        dealt = any(symbol.kind == "entry" for symbol in extents[0].symbols()) or self.body.counts_shares(dim)
-        return len(extents) == 1 and not dealt and len(self.group.fillings[0].loops[dim.vars[0]]) == 1
+        dealt = any(symbol.kind == "entry" for symbol in extents[0].symbols()) or self.body.counts_splits(dim)
+        return len(extents) == 1 and not dealt and len(self.uses[0].loops[dim.vars[0]]) == 1
 
     @cached_property
     def held(self) -> dict[Dim, int] | None:
@@ -104,12 +107,12 @@ class Tiler:
     def _live(self, blocks: dict[Dim, int]) -> int:
         """The registers that a tile's weights, operands, costly values and running totals take together."""
         body = self.body
-        tiles = [(body.spanned(read), read.ways) for read in body.reads]
+        tiles = [(body.spanned(read), read.interleave) for read in body.reads]
         slow = (value for value in body.scalars if isinstance(value, Apply) and value.op in _KEPT)
         tiles += [(tuple(dim for dim in body.dims if value.vars.issuperset(dim.vars)), 1) for value in slow]
         for task in body.columns:
             tiles.append((tuple(dim for dim in body.dims if dim.outer or dim in task.terms[0][0]), 1))
-        return sum(math.prod(blocks.get(dim, 1) for dim in dims) * ways for dims, ways in tiles)
+        return sum(math.prod(blocks.get(dim, 1) for dim in dims) * interleave for dims, interleave in tiles)
 
     @cached_property
     def _stacked(self) -> tuple[int, int] | None:
@@ -122,7 +125,7 @@ class Tiler:
         row, unit = self._row(held), self._unit(held)
         usual = max(1, target.tile // unit)
         kept = [dim for dim in outer if dim not in gone]
-        programs = total(self._affordable(f) * product(f.value(d.extent) for d in kept) for f in self.group.fillings)
+        programs = total(self._affordable(f) * product(f.value(d.extent) for d in kept) for f in self.uses)
         rows = _power_of_two(target.row // row + 1) // 2
         while rows > usual:
             # With four rows and as many warps as they could use, partial results would be large, narrow stores.
@@ -138,11 +141,11 @@ class Tiler:
         """How many values a program can keep beside its temporaries: a thread has 255 registers, or 128 of 16 warps."""
         return min(5 * warps, 40) * self.target.row // 8
 
-    def _affordable(self, filling: Filling) -> Size:
+    def _affordable(self, use: Arguments) -> Size:
         """How many shares of a column keep the partial results small beside the data."""
         body = self.body
-        reduced = product(filling.value(dim.extent) for dim in body.dims if all(dim in t.reduced for t in body.columns))
-        data = sum(access.dtype.itemsize * access.ways for access in body.data)
+        reduced = product(use.value(dim.extent) for dim in body.dims if all(dim in t.reduced for t in body.columns))
+        data = sum(access.dtype.itemsize * access.interleave for access in body.data)
         partial = sum(task.write.dtype.itemsize for task in body.columns if task.write)
         return reduced * data // (partial * PARTIALS_SHARE)
 
@@ -166,7 +169,7 @@ class Tiler:
 
     @cached_property
     def _is_light(self) -> bool:
-        return sum(access.ways for access in self.body.data) + 2 * len(self._reductions) <= 2
+        return sum(access.interleave for access in self.body.data) + 2 * len(self._reductions) <= 2
 
     def wanted_warps(self) -> int:
         if self.held is not None:
@@ -183,41 +186,39 @@ class Tiler:
             return MOST_WARPS if tall and not self._at_most(self.reducing[0][0], self.target.row // 16) else 8
         return 8 if len(self.outer_lanes) > 1 else 4
 
-    def tile(self, warps: int, bodies: int) -> Tiling:
-        """`bodies` counts the programs that fill the chip together with this group's."""
-        tiling = Tiling(self.group, warps)
+    def tile(self, warps: int) -> Group:
+        body, blocks = self.body, self.blocks
         least = max(1, warps * self.per_warp // self.thinning)
         if self.held is not None:
-            room = self._tile_held(tiling, self.held, least)
+            room = self._tile_held(self.held, least)
         elif self.reducing and self._has_long_loop:
-            room = self._tile_looped(tiling, least * (2 if len(self.body.data) <= 3 else 1))
+            room = self._tile_looped(least * (2 if len(body.data) <= 3 else 1))
         else:
-            room = self._tile_flat(tiling, least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
-        columns = self.body.columns
+            room = self._tile_flat(least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
+        tiling = Tiling(body, warps, blocks, frozenset(self.one_block))
+        columns = body.columns
         if columns and all(t.reduced.issuperset(loop) for t in columns for loop in tiling.loops(t.terms[0][0])):
-            outer = [dim for dim in self.body.dims if dim.outer and dim not in tiling.covered]
-            tiling.chunked = tuple(dim for dim in outer if all(dim in task.reduced for task in columns))
-        rest = [dim for dim in self.body.dims if dim.outer and not dim.lane]
-        tiling.blocks |= dict.fromkeys(rest, 1)
+            outer = [dim for dim in body.dims if dim.outer and dim not in tiling.one_block]
+            tiling = replace(tiling, chunked=tuple(d for d in outer if all(d in task.reduced for task in columns)))
+        rest = [dim for dim in body.dims if dim.outer and not dim.lane]
+        blocks = blocks | dict.fromkeys(rest, 1)
         if rest:
-            tiling.blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
-        tiling.lean = self._live(tiling.blocks) > self._registers(warps) * 9 // 8
-        if tiling.chunked or self.body.spread:
-            parts = [self._parts(tiling, filling, bodies) for filling in self.group.fillings]
-            tiling.parts = self.group.add(parts, Hole("parts"))
-        tiling.exact = {dim for dim in tiling.blocks if self._needs_no_mask(tiling, dim)}
-        return tiling
+            blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
+        tiling = replace(tiling, blocks=blocks, lean=self._live(blocks) > self._registers(warps) * 9 // 8)
+        uses = [use.given(PARTS, self._parts(tiling, use), "parts") if tiling.has_parts else use for use in self.uses]
+        unmasked = frozenset(dim for dim in blocks if self._needs_no_mask(tiling, dim))
+        return Group(replace(tiling, unmasked=unmasked), tuple(uses))
 
     def _needs_no_mask(self, tiling: Tiling, dim: Dim) -> bool:
         extents, block = self._extents(dim), tiling.blocks[dim]
-        if dim in tiling.covered:
+        if dim in tiling.one_block:
             askable = len(extents) == 1 or all(extent.constant is not None for extent in extents)
             return askable and all(self.facts.equal(extent, block) for extent in extents)
         if block == 1 or (len(extents) == 1 and extents[0] % block == 0):
             return True
         return dim.lane and self._is_steady(dim) and self.facts.divides(block, extents[0])
 
-    def _set_lane(self, tiling: Tiling, dim: Dim, limit: int) -> int:
+    def _set_lane(self, dim: Dim, limit: int) -> int:
         """The longest block, up to `limit`, that leaves few lanes idle."""
         short = min(limit, 2 * LINE_BYTES // self.itemsize)
         if self._is_steady(dim):
@@ -226,96 +227,96 @@ class Tiler:
             while block > short and not self.facts.at_most(extent.ceildiv(block) * block * 4, extent * 5):
                 block //= 2
             if self.facts.at_most(extent, block):
-                tiling.covered.add(dim)
+                self.one_block.add(dim)
         elif len(self._extents(dim)) > 1:
             block = max(self._fitting(dim, 4 * limit) // 4, self._fitting(dim, short // 2 or 1))
         else:
-            innermost = self.group.fillings[0].loops[dim.vars[0]][-1].extent
+            innermost = self.uses[0].loops[dim.vars[0]][-1].extent
             tiny = self.facts.at_most(innermost, short // 4) and self._at_most(dim, short // 4)
             block = max(1, short // 4) if tiny else short if self._at_most(dim, 4 * limit) else limit
-        tiling.blocks[dim] = block
+        self.blocks[dim] = block
         return block
 
-    def _left(self, tiling: Tiling, dim: Dim, room: int) -> int:
+    def _left(self, dim: Dim, room: int) -> int:
         """The largest block for a dim with which each sweep that has it stays within `room`."""
         sweeps = (sweep for sweep in self.body.sweeps if dim in sweep)
-        taken = max(math.prod(tiling.blocks.get(other, 1) for other in sweep if other is not dim) for sweep in sweeps)
+        taken = max(math.prod(self.blocks.get(other, 1) for other in sweep if other is not dim) for sweep in sweeps)
         return max(1, room // taken)
 
-    def _set_sweeps(self, tiling: Tiling, room: int) -> int:
+    def _set_sweeps(self, room: int) -> int:
         """Gives the row dims that have no block yet what `room` allows, and returns the largest sweep's elements."""
         for sweep in sorted(self.body.sweeps, key=len, reverse=True):
             for dim in reversed(sweep):
-                if dim not in tiling.blocks:
-                    left = self._left(tiling, dim, room)
-                    tiling.blocks[dim] = self._set_lane(tiling, dim, left) if dim.lane else left
-        return max((math.prod(tiling.blocks[dim] for dim in sweep) for sweep in self.body.sweeps), default=1)
+                if dim not in self.blocks:
+                    left = self._left(dim, room)
+                    self.blocks[dim] = self._set_lane(dim, left) if dim.lane else left
+        return max((math.prod(self.blocks[dim] for dim in sweep) for sweep in self.body.sweeps), default=1)
 
-    def _set_outer_lanes(self, tiling: Tiling, limit: int) -> int:
+    def _set_outer_lanes(self, limit: int) -> int:
         taken = 1
         for dim in reversed(self.outer_lanes):
-            taken *= self._set_lane(tiling, dim, max(1, limit // taken))
+            taken *= self._set_lane(dim, max(1, limit // taken))
         return taken
 
-    def _tile_held(self, tiling: Tiling, held: dict[Dim, int], least: int) -> int:
-        tiling.blocks |= held
-        tiling.covered |= set(held)
+    def _tile_held(self, held: dict[Dim, int], least: int) -> int:
+        self.blocks |= held
+        self.one_block |= set(held)
         row, unit = self._row(held), self._unit(held)
         most = max(self.target.row // row, 1 if self.along_lane else 32 // self.itemsize)
         line = max(1, LINE_BYTES // self.itemsize // self.thinning**2)
-        lanes = self._set_outer_lanes(tiling, min(_power_of_two(most + 1) // 2, max(least // unit, line)))
-        unit = max(unit, self._set_sweeps(tiling, max(least // lanes, unit)) // 4)
+        lanes = self._set_outer_lanes(min(_power_of_two(most + 1) // 2, max(least // unit, line)))
+        unit = max(unit, self._set_sweeps(max(least // lanes, unit)) // 4)
         rows = max(1, least // (unit * lanes))
         if self._stacked:
             return self._stacked[0]
         return min(rows, _power_of_two(4 * least // (row * lanes) + 1) // 2)
 
-    def _tile_looped(self, tiling: Tiling, room: int) -> int:
+    def _tile_looped(self, room: int) -> int:
         limit = LINE_BYTES // self.itemsize
         if self.body.finishing and self.outer_lanes and not self.body.spread:
             limit = self._finishing_lanes(room, limit // 4)
-        lanes = self._set_outer_lanes(tiling, min(limit, room))
+        lanes = self._set_outer_lanes(min(limit, room))
         for sweep in self.reducing:
             for dim in sweep:
                 if self.body.finishing and (dim.lane or (self.body.spread and not self.outer_lanes)):
-                    tiling.blocks[dim] = max(1, min(self._left(tiling, dim, room // lanes), self.target.tile // 4))
-        return room // (lanes * self._set_sweeps(tiling, room // lanes))
+                    self.blocks[dim] = max(1, min(self._left(dim, room // lanes), self.target.tile // 4))
+        return room // (lanes * self._set_sweeps(room // lanes))
 
     def _finishing_lanes(self, room: int, sector: int) -> int:
         """Columns go a sector at a time, to make programs enough, unless there are many, each with few shares."""
-        fillings, shares = self.group.fillings, self.reducing[0][0]
-        columns = total(product(f.value(dim.extent) for dim in self.body.dims if dim.outer) for f in fillings)
+        uses, shares = self.uses, self.reducing[0][0]
+        columns = total(product(f.value(dim.extent) for dim in self.body.dims if dim.outer) for f in uses)
         if self.facts.at_most(columns, 8 * sector * self.target.processors):
             return sector
         return max(sector, next((room // most for most in (8, 64) if self._at_most(shares, most)), sector))
 
-    def _tile_flat(self, tiling: Tiling, room: int) -> int:
+    def _tile_flat(self, room: int) -> int:
         body, lanes = self.body, self.outer_lanes
         has_rest = any(dim.outer and not dim.lane for dim in body.dims)
         if len(lanes) > 1:  # a transpose: as square as the extents allow
             first = self._fitting(lanes[0], 1 << (room.bit_length() - 1) // 2)
-            tiling.blocks[lanes[1]] = self._fitting(lanes[1], max(1, room // first))
-            tiling.blocks[lanes[0]] = self._fitting(lanes[0], max(1, room // tiling.blocks[lanes[1]]))
-            tiling.blocks |= dict.fromkeys(lanes[2:], 1)
+            self.blocks[lanes[1]] = self._fitting(lanes[1], max(1, room // first))
+            self.blocks[lanes[0]] = self._fitting(lanes[0], max(1, room // self.blocks[lanes[1]]))
+            self.blocks |= dict.fromkeys(lanes[2:], 1)
         elif lanes and not has_rest:
-            tiling.blocks[lanes[0]] = room
+            self.blocks[lanes[0]] = room
         elif lanes:
             keeps_lane = any(lanes[0] not in task.reduced for task in body.columns)
-            self._set_lane(tiling, lanes[0], max(1, room // 8) if keeps_lane else room)
-        taken = math.prod(tiling.blocks[dim] for dim in lanes)
+            self._set_lane(lanes[0], max(1, room // 8) if keeps_lane else room)
+        taken = math.prod(self.blocks[dim] for dim in lanes)
         row_lanes = any(dim.lane for sweep in body.sweeps for dim in sweep)
-        return room // (taken * self._set_sweeps(tiling, max(1, room // taken) if row_lanes or body.spread else 1))
+        return room // (taken * self._set_sweeps(max(1, room // taken) if row_lanes or body.spread else 1))
 
-    def _parts(self, tiling: Tiling, filling: Filling, bodies: int) -> Size:
+    def _parts(self, tiling: Tiling, use: Arguments) -> Size:
         """Enough programs to fill the chip; no more than there are blocks, or than keep the partial results small."""
         body, target = self.body, self.target
-        others = maximum(tiling.count(filling, tiling.grid) * bodies, 1)
+        others = maximum(use.blocks(tiling, tiling.grid) * len(self.uses), 1)
         most = target.processors * (SPLIT_WARPS // tiling.warps if tiling.warps < MOST_WARPS else 2)
         if body.spread:
             blocks = ONE
             for sweep in body.sweeps:
-                blocks = maximum(blocks, tiling.count(filling, sweep))
+                blocks = maximum(blocks, use.blocks(tiling, sweep))
             return maximum(minimum(size(most) // others, blocks), 1)
-        programs = minimum(self._affordable(filling) * others // target.processors * target.processors, most)
+        programs = minimum(self._affordable(use) * others // target.processors * target.processors, most)
         parts = maximum(programs // others, size(target.processors).ceildiv(others))
-        return maximum(minimum(parts, tiling.count(filling, tiling.chunked)), 1)
+        return maximum(minimum(parts, use.blocks(tiling, tiling.chunked)), 1)

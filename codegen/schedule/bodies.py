@@ -1,4 +1,4 @@
-"""A program's body: its loops and work, with tensors and sizes taken out, so that programs alike compare equal."""
+"""A loop nest's body: its loops and work, with tensors and sizes taken out, so that nests alike compare equal."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal as Only
 
-from topsc.codegen.lower.indices import Guard, Index, Var
+from topsc.codegen.lower.indices import Index, Predicate, Var
 from topsc.codegen.lower.scalars import Scalar, ordered
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Interned
@@ -23,20 +23,20 @@ class Dim(metaclass=Interned):
 
 
 class Read(Scalar):
-    """A load from the tensor in `slot`. With `ways` above 1, that many neighbours at once, for `Way` to pick from."""
+    """A load from the tensor in `slot`. With `interleave` above 1, that many neighbours at once, for a `Phase` to pick from."""
 
     slot: int
     address: Index
-    guard: Guard
+    predicate: Predicate
     dtype: DType
-    ways: int
+    interleave: int
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return (self.address, *(test.index for test in self.guard))
+        return (self.address, *(test.index for test in self.predicate))
 
 
-class Way(Scalar):
+class Phase(Scalar):
     read: Read
     which: int
     dtype: DType
@@ -54,13 +54,13 @@ class Total(Scalar):
 
 @dataclass(frozen=True)
 class Write:
-    """With `ways` above 1, a task's values go to that many neighbouring addresses."""
+    """With `interleave` above 1, a task's values go to that many neighbouring addresses."""
 
     slot: int
     address: Index
-    guard: Guard
+    predicate: Predicate
     dtype: DType
-    ways: int = 1
+    interleave: int = 1
 
 
 Access = Read | Write
@@ -70,7 +70,7 @@ Sweep = tuple[Dim, ...]
 
 @dataclass(frozen=True)
 class Task:
-    """A store, an atomic add, a reduction of a row, or a share of a column's, which is written as a partial result.
+    """A store, an atomic add, a reduction of a row, or a split of a column's, which is written as a partial result.
 
     A task needs the totals of earlier stages only.
     """
@@ -89,7 +89,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Body:
-    """`dims` are in the order of a tile's axes. Every size that is not a plain number here is a hole: see `Filling`."""
+    """`dims` are in the order of a tile's axes. Every size that is not a plain number here is a parameter."""
 
     dims: tuple[Dim, ...]
     tasks: tuple[Task, ...]
@@ -127,10 +127,10 @@ class Body:
         stores = [task.write for task in self.tasks if task.write and not task.reduces]
         accesses: list[Access] = [*self.reads, *stores]
         spans = ((access, set(self.spanned(access))) for access in accesses)
-        spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_shares, dims))))
+        spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_splits, dims))))
         return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
 
-    def counts_shares(self, dim: Dim | None) -> bool:
+    def counts_splits(self, dim: Dim | None) -> bool:
         """Whether a dim runs over partial results, whose number changes with every size."""
         return self.finishing and any(dim in task.reduced for task in self.tasks)
 
@@ -140,4 +140,4 @@ class Body:
 
     def lane(self, access: Access) -> Dim | None:
         """The dim along which an access is contiguous."""
-        return next((d for d in self.dims if d.lane and access.address.step(d.vars[0]) == access.ways), None)
+        return next((d for d in self.dims if d.lane and access.address.step(d.vars[0]) == access.interleave), None)

@@ -1,4 +1,4 @@
-"""Turns a program's loop variables into the axes of its tiles: merges neighbours, finds lanes, flattens the rest."""
+"""Turns a nest's loop variables into the axes of its tiles: merges neighbours, finds lanes, flattens the rest."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from topsc.codegen.lower.indices import Index, Var
 from topsc.codegen.lower.memory import Memory
-from topsc.codegen.schedule.fusion import Program
+from topsc.codegen.schedule.fusion import LoopNest
 from topsc.dsl.symbolic.sizes import Size
 
 
@@ -21,12 +21,12 @@ class Loops:
     dims: list[tuple[Var, ...]]
 
 
-def _roles(program: Program) -> dict[Var, Hashable]:
+def _roles(nest: LoopNest) -> dict[Var, Hashable]:
     """Variables can share a dim only if the same sweeps visit them and the same columns reduce them."""
-    roles: dict[Var, list[Hashable]] = {var: ["outer"] for var in program.outer}
-    for number, member in enumerate(program.members):
+    roles: dict[Var, list[Hashable]] = {var: ["outer"] for var in nest.outer}
+    for number, member in enumerate(nest.members):
         for part, segment in enumerate(member.piece.segments):
-            for var in program.row(member.piece, segment):
+            for var in nest.row(member.piece, segment):
                 roles.setdefault(var, []).append((number, part))
             if member.partials:
                 for var in segment.axes:
@@ -54,9 +54,9 @@ def _merge(roles: dict[Var, Hashable], indices: list[Index]) -> tuple[dict[Var, 
         merged[inner] = merged.pop(outer) + merged[inner]
 
 
-def arrange(program: Program, memory: Memory, indices: list[Index], data: list[Index], minor: list[Index]) -> Loops:
-    """`indices` are all that the program uses; `data` are its large accesses' addresses, and `minor` the others."""
-    roles = _roles(program)
+def arrange(nest: LoopNest, memory: Memory, indices: list[Index], data: list[Index], minor: list[Index]) -> Loops:
+    """`indices` are all that the nest uses; `data` are its large accesses' addresses, and `minor` the others."""
+    roles = _roles(nest)
     extents, merged = _merge(roles, indices)
     peek = memory.facts.peek
 
@@ -66,7 +66,7 @@ def arrange(program: Program, memory: Memory, indices: list[Index], data: list[I
     lanes: list[Var] = []
     for address in data:
         lane = memory.lane(address, extents)
-        if lane and lane not in lanes and sum(roles[own] == roles[lane] for own in lanes) < 1 + (lane in program.outer):
+        if lane and lane not in lanes and sum(roles[own] == roles[lane] for own in lanes) < 1 + (lane in nest.outer):
             lanes.append(lane)
     if not lanes and data and (visited := [var for var in extents if var in data[0].vars]):
         lanes.append(by_memory_order(data[0], [var for var in visited if var in data[0].terms] or visited)[-1])
@@ -82,7 +82,7 @@ def arrange(program: Program, memory: Memory, indices: list[Index], data: list[I
         return tuple(min(orders or [variables], key=lambda order: sum(order[-1] in index.vars for index in minor)))
 
     def outer_first(dims: list[tuple[Var, ...]]) -> list[tuple[Var, ...]]:
-        return sorted(dims, key=lambda dim: dim[0] not in program.outer)
+        return sorted(dims, key=lambda dim: dim[0] not in nest.outer)
 
     rest = [flattened(variables) for variables in groups.values()]
     if data:

@@ -1,4 +1,4 @@
-"""Packs pieces into the programs of one launch: those that share data or a reduction become one."""
+"""Packs pieces into the loop nests of one launch: those that share data or a reduction become one."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ MOST_MEMBERS = 32
 SHORT_LOOP = 16  # a broadcast axis up to this long is a loop of stores
 
 Pairing = dict[Var, Var]
-"""From a newcomer's variables to a program's."""
+"""From a newcomer's variables to a nest's."""
 
 
 @dataclass(eq=False)
 class Partials:
-    """A reduction that programs each do a share of. `order` lists its kept axes as the partial results hold them."""
+    """A reduction that programs each do a part of. `order` lists its kept axes as the partial results hold them."""
 
     piece: Piece
     order: tuple[int, ...]
@@ -33,14 +33,14 @@ class Partials:
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A piece in a program. With `partials` it is a column reduction: one segment of a larger one, done in shares."""
+    """A piece in a nest. With `partials` it is a column reduction: one segment of a larger one, done in splits."""
 
     piece: Piece
     partials: Partials | None = None
 
 
 @dataclass(eq=False)
-class Program:
+class LoopNest:
     """The work for one point of `outer`; each member sweeps its other variables. Members use only earlier ones.
 
     `spread` lets several programs each repeat the (small) reductions and take a share of the stores.
@@ -75,7 +75,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Host:
-    program: Program
+    nest: LoopNest
     pairing: Pairing
 
 
@@ -87,10 +87,10 @@ class Fuser:
         self.target = target
         self.available = available  # in memory before this launch
         self.read = read  # values that some piece loads, as against results
-        self.programs: list[Program] = []
+        self.nests: list[LoopNest] = []
         self.partials: list[Partials] = []
-        self._residents: dict[Hashable, tuple[Program, tuple[Var, ...]]] = {}
-        self._readers: dict[Hashable, tuple[Program, tuple[Var, ...]]] = {}
+        self._residents: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
+        self._readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
         self._demand: Counter[Hashable] = Counter()
 
     def fuse(self, pieces: list[Piece], reused: Container[Node]) -> list[Piece]:
@@ -98,7 +98,7 @@ class Fuser:
         for piece in pieces:
             self._demand.update({self._region(load).key for s in piece.segments for load in self._needs(piece, s)})
         first = [piece for piece in pieces if piece.target in reused]
-        # A reduction that will be split joins the program that stores from the same data, so it comes after the stores.
+        # A reduction that will be split joins the nest that stores from the same data, so it comes after the stores.
         rest = [piece for piece in pieces if piece.target not in reused]
         last = [piece for piece in rest if piece.reduces and not self._is_local(piece)]
         middle = [piece for piece in rest if piece not in set(last)] if last else rest
@@ -140,7 +140,7 @@ class Fuser:
         return local or self._suits_one_program(piece.axes, row, self._lane(piece, piece.segments[0]))
 
     def _required(self, piece: Piece, segment: Segment) -> list[Host] | None:
-        """The programs that hold the values which a segment needs from this launch, if all are at hand."""
+        """The nests that hold the values which a segment needs from this launch, if all are at hand."""
         hosts = []
         for load in self._needs(piece, segment):
             region = self._region(load)
@@ -148,18 +148,18 @@ class Fuser:
                 return None
             if self._residents[region.key][0].is_full:
                 return None
-            program, variables = self._residents[region.key]
-            hosts.append(Host(program, dict(zip(region.vars, variables, strict=True))))
+            nest, variables = self._residents[region.key]
+            hosts.append(Host(nest, dict(zip(region.vars, variables, strict=True))))
         return hosts
 
     def _offered(self, piece: Piece, segment: Segment) -> list[Host]:
-        """The programs that already visit a segment's data, one point of it for each of their own."""
+        """The nests that already visit a segment's data, one point of it for each of their own."""
         hosts = []
         for region in self._shared(piece, segment):
             if region.key in self._readers:
-                program, variables = self._readers[region.key]
-                if set(program.outer) <= set(variables):
-                    hosts.append(Host(program, dict(zip(region.vars, variables, strict=True))))
+                nest, variables = self._readers[region.key]
+                if set(nest.outer) <= set(variables):
+                    hosts.append(Host(nest, dict(zip(region.vars, variables, strict=True))))
         return hosts
 
     def _place(self, piece: Piece) -> bool:
@@ -186,7 +186,7 @@ class Fuser:
             if not _can_unite(needs):
                 return False
             spread = not self._takes_row(needs[0], piece, segment)
-            if spread and not all(self._can_spread(host.program) for host in needs):
+            if spread and not all(self._can_spread(host.nest) for host in needs):
                 return False
             self._add(piece, None, needs, self._offered(piece, segment), ()).spread |= spread
             return True
@@ -216,7 +216,7 @@ class Fuser:
         for segment in piece.segments:
             part = replace(piece, segments=(segment,))
             offers = [host for host in self._offered(part, segment) if self._takes_column(host, part, segment)]
-            # Placing an earlier segment may have united the programs, so ask again.
+            # Placing an earlier segment may have united the nests, so ask again.
             self._add(part, partials, self._required(part, segment) or [], offers, piece.axes + segment.axes)
         return True
 
@@ -228,7 +228,7 @@ class Fuser:
     def _takes_column(self, host: Host, piece: Piece, segment: Segment) -> bool:
         """A program can keep a total for each kept element of its row in registers, or reduce most of its row away."""
         anchor = _anchor(host)
-        if host.program.spread or not self._takes_row(host, piece, segment):
+        if host.nest.spread or not self._takes_row(host, piece, segment):
             return False
         kept = [var for var in piece.axes if var not in anchor]
         gone = [var for var in segment.axes if var not in anchor]
@@ -236,54 +236,54 @@ class Fuser:
             return True
         return bool(gone) and self.facts.at_most(COLUMNS, volume(gone))
 
-    def _can_spread(self, program: Program) -> bool:
-        if any(member.partials for member in program.members):
+    def _can_spread(self, nest: LoopNest) -> bool:
+        if any(member.partials for member in nest.members):
             return False
         return all(
             piece.finishing or self.facts.at_most(total(volume(s.axes) for s in piece.segments), self.target.tile)
-            for piece in program.row_reductions
+            for piece in nest.row_reductions
         )
 
     def _add(
         self, piece: Piece, partials: Partials | None, needs: list[Host], offers: list[Host], outer: tuple[Var, ...]
-    ) -> Program:
-        """Puts a piece in the union of the programs that it needs and of those on offer that suit, or in a new one."""
+    ) -> LoopNest:
+        """Puts a piece in the union of the nests that it needs and of those on offer that suit, or in a new one."""
         hosts = list(needs)
         for offer in offers:
             if _can_unite([*hosts, offer]):
                 hosts.append(offer)
         if hosts:
-            program = hosts[0].program
-            anchor = {var: own for var, own in hosts[0].pairing.items() if own in program.outer}
-            for other in {host.program: host for host in hosts if host.program is not program}.values():
-                self._absorb(program, other.program, {other.pairing[var]: own for var, own in anchor.items()})
+            nest = hosts[0].nest
+            anchor = {var: own for var, own in hosts[0].pairing.items() if own in nest.outer}
+            for other in {host.nest: host for host in hosts if host.nest is not nest}.values():
+                self._absorb(nest, other.nest, {other.pairing[var]: own for var, own in anchor.items()})
             pairing = dict(anchor)
             for host in hosts:
-                if host.program is program:
+                if host.nest is nest:
                     pairing |= {
                         v: own for v, own in host.pairing.items() if v not in pairing and own not in pairing.values()
                     }
-            piece = self._adopted(program, piece, pairing)
+            piece = self._adopted(nest, piece, pairing)
         else:
-            program = Program(outer)
-            self.programs.append(program)
+            nest = LoopNest(outer)
+            self.nests.append(nest)
             if len(piece.segments) > 1:
-                piece = self._adopted(program, piece, {var: var for var in outer})
-        self._enter(program, Member(piece, partials))
-        return program
+                piece = self._adopted(nest, piece, {var: var for var in outer})
+        self._enter(nest, Member(piece, partials))
+        return nest
 
-    def _absorb(self, program: Program, other: Program, pairing: Pairing) -> None:
-        self.programs.remove(other)
-        program.spread |= other.spread
+    def _absorb(self, nest: LoopNest, other: LoopNest, pairing: Pairing) -> None:
+        self.nests.remove(other)
+        nest.spread |= other.spread
         for table in (self._residents, self._readers):
             for key in [key for key, (owner, _) in table.items() if owner is other]:
                 del table[key]
         for member in other.members:
-            self._enter(program, Member(self._adopted(program, member.piece, pairing), member.partials))
+            self._enter(nest, Member(self._adopted(nest, member.piece, pairing), member.partials))
 
-    def _adopted(self, program: Program, piece: Piece, pairing: Pairing) -> Piece:
-        """The piece in the program's variables. Row variables of equal extent are shared, and with them their loads."""
-        pool = [var for m in program.members for s in m.piece.segments for var in program.row(m.piece, s)]
+    def _adopted(self, nest: LoopNest, piece: Piece, pairing: Pairing) -> Piece:
+        """The piece in the nest's variables. Row variables of equal extent are shared, and with them their loads."""
+        pool = [var for m in nest.members for s in m.piece.segments for var in nest.row(m.piece, s)]
         pool = list(dict.fromkeys(pool))
         segments: list[Segment] = []
         for segment in piece.segments:
@@ -291,7 +291,7 @@ class Fuser:
             names = {var: pairing[var] for var in mine if var in pairing}
             for var in reversed(mine):
                 if var not in names:
-                    taken = {*names.values(), *program.outer}
+                    taken = {*names.values(), *nest.outer}
                     free = (own for own in reversed(pool) if own.extent == var.extent and own not in taken)
                     own = var if var in pool and var not in taken else next(free, var)
                     while own in taken:
@@ -302,28 +302,28 @@ class Fuser:
             segments += renamed.segments
         return replace(renamed, segments=tuple(segments))
 
-    def _enter(self, program: Program, member: Member) -> None:
+    def _enter(self, nest: LoopNest, member: Member) -> None:
         piece = member.piece
-        if twin := next((other for other in program.members if _share_a_total(other, member)), None):
-            program.members.remove(twin)
+        if twin := next((other for other in nest.members if _share_a_total(other, member)), None):
+            nest.members.remove(twin)
             member = Member(replace(piece, segments=twin.piece.segments + piece.segments), member.partials)
-        program.members.append(member)
-        program.scalars.update(ordered((segment.value for segment in piece.segments), program.scalars.__contains__))
+        nest.members.append(member)
+        nest.scalars.update(ordered((segment.value for segment in piece.segments), nest.scalars.__contains__))
         for segment in piece.segments:
             for region in self._shared(piece, segment):
                 known = self._readers.get(region.key)
                 if known is None or len(known[0].members) >= MOST_MEMBERS:
-                    self._readers[region.key] = program, region.vars
-        if is_resident(program, member) and piece.target in self.read:
+                    self._readers[region.key] = nest, region.vars
+        if is_resident(nest, member) and piece.target in self.read:
             region = self.memory.region(piece.target, piece.place)
-            self._residents[region.key] = program, region.vars
+            self._residents[region.key] = nest, region.vars
 
 
-def is_resident(program: Program, member: Member) -> bool:
+def is_resident(nest: LoopNest, member: Member) -> bool:
     """Whether a member gives one finished value for each program, which later members can take from registers."""
     piece = member.piece
     zeroes = piece.op == "add" or not (piece.reduces or piece.segments[0].value.loads)
-    return not member.partials and not zeroes and set(piece.axes) == set(program.outer)
+    return not member.partials and not zeroes and set(piece.axes) == set(nest.outer)
 
 
 def _share_a_total(a: Member, b: Member) -> bool:
@@ -334,19 +334,19 @@ def _share_a_total(a: Member, b: Member) -> bool:
 
 
 def _anchor(host: Host) -> set[Var]:
-    """The newcomer's variables that become the program's outer ones."""
-    return {var for var, own in host.pairing.items() if own in host.program.outer}
+    """The newcomer's variables that become the nest's outer ones."""
+    return {var for var, own in host.pairing.items() if own in host.nest.outer}
 
 
 def _can_unite(hosts: list[Host]) -> bool:
-    """Programs unite if the newcomer meets them all at the same variables, and each in only one way."""
-    met: dict[Program, Pairing] = {}
+    """Nests unite if the newcomer meets them all at the same variables, and each in only one way."""
+    met: dict[LoopNest, Pairing] = {}
     for host in hosts:
         pairing = {var: host.pairing[var] for var in _anchor(host)}
-        if len(pairing) != len(host.program.outer) or met.setdefault(host.program, pairing) != pairing:
+        if len(pairing) != len(host.nest.outer) or met.setdefault(host.nest, pairing) != pairing:
             return False
-    if any(pairing.keys() != met[hosts[0].program].keys() for pairing in met.values()):
+    if any(pairing.keys() != met[hosts[0].nest].keys() for pairing in met.values()):
         return False
-    members = [member for program in met for member in program.members]
-    clash = any(program.spread for program in met) and any(member.partials for member in members)
+    members = [member for nest in met for member in nest.members]
+    clash = any(nest.spread for nest in met) and any(member.partials for member in members)
     return len(members) < MOST_MEMBERS and not clash

@@ -2,89 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from topsc.codegen.kernel.reductions import FIELDS
+from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.indices import ORIGIN, index_of
 from topsc.codegen.lower.lowering import held_as
-from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.pieces import Piece, Segment, reducing, volume
 from topsc.codegen.lower.ranges import row_major
 from topsc.codegen.lower.strategies import divided, shifted_exp
-from topsc.codegen.plan import Buffer, View
-from topsc.codegen.schedule.filling import Hole
 from topsc.codegen.schedule.fusion import Member, Partials
-from topsc.codegen.schedule.tiling import Tiling
+from topsc.codegen.schedule.ir import STATES, Group, WorkspaceSlice
 from topsc.dsl.ir.algebra import apply
-from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Input, Node, Reduce, Slice, topological
-from topsc.dsl.symbolic.sizes import ONE, Size, running_sums, size, total
+from topsc.dsl.symbolic.sizes import ONE, Size, product, running_sums, size, symbol, total
 
 ALIGNMENT = 16
+_ROLES = ("partials_start", "partials_pitch", "partials_width")
 
 
-@dataclass(frozen=True)
-class Shelf:
-    """Holes that place a column task's results: part `f` of share `s`'s state is at `start + s*pitch + f*width`."""
+def lay_out(
+    partials: list[Partials], groups: list[Group], name: str
+) -> tuple[list[Group], dict[Partials, tuple[Input, View]]]:
+    """Gives each split reduction a tensor of shape [splits, parts of the state, *kept], and each group its slices.
 
-    start: Size
-    pitch: Size
-    width: Size
-
-
-@dataclass
-class Storeroom:
-    """One buffer for each dtype, with the shelves of each tiling's column tasks in it."""
-
-    buffers: dict[DType, Buffer] = field(default_factory=dict)
-    shelves: dict[Tiling, dict[int, Shelf]] = field(default_factory=dict)
-    tensors: dict[Partials, Input] = field(default_factory=dict)
-    elements: dict[DType, Size] = field(default_factory=dict)
-
-
-def lay_out(partials: list[Partials], tilings: list[Tiling], memory: Memory, name: str) -> Storeroom:
-    """Gives each split reduction a tensor of shape [shares, parts of the state, *kept]."""
-    shares: dict[Partials, dict[Member, Size]] = {each: {} for each in partials}
-    for tiling in tilings:
-        for filling in tiling.group.fillings:
-            for task, member in zip(tiling.group.body.columns, filling.columns, strict=True):
+    The tensors of one dtype lie in one buffer, the workspace.
+    """
+    splits: dict[Partials, dict[Member, Size]] = {each: {} for each in partials}
+    for group in groups:
+        for use in group.uses:
+            for task, member in zip(group.body.columns, use.columns, strict=True):
                 assert member.partials
-                shares[member.partials][member] = tiling.shares(filling, task)
-    room = Storeroom()
+                splits[member.partials][member] = use.splits(group.tiling, task)
+    tensors: dict[Partials, tuple[Input, View]] = {}
     places: dict[Member, tuple[Size, Size, Size]] = {}
     for dtype in dict.fromkeys(held_as(each.piece.target) for each in partials):
-        mine = [each for each in partials if held_as(each.piece.target) is dtype]
-        for number, each in enumerate(mine):
-            kept = [each.piece.axes[at].extent for at in each.order]
-            shape = (total(shares[each].values()), size(len(FIELDS.get(each.piece.op, "1"))), *kept)
-            room.tensors[each] = Input(f"{name}:{dtype}:{number}", shape, dtype)
-        sizes = [row_major(shape)[0] * shape[0] for shape in (room.tensors[each].shape for each in mine)]
-        starts = running_sums(count.ceildiv(ALIGNMENT) * ALIGNMENT for count in sizes)
-        buffer = room.buffers[dtype] = Buffer(
-            name if not room.buffers else f"{name}_{dtype}", dtype, (starts[-1],), (ONE,)
-        )
-        room.elements[dtype] = total(sizes)
-        for each, start in zip(mine, starts, strict=False):
-            tensor = room.tensors[each]
-            strides = row_major(tensor.shape)
-            memory.views[tensor] = View(buffer, tensor.shape, strides, start)
-            for member, first in zip(shares[each], running_sums(shares[each].values()), strict=False):
+        shapes = {
+            each: (
+                total(splits[each].values()),
+                size(len(STATES.get(each.piece.op, "1"))),
+                *(each.piece.axes[at].extent for at in each.order),
+            )
+            for each in partials
+            if held_as(each.piece.target) is dtype
+        }
+        starts = running_sums(product(shape).ceildiv(ALIGNMENT) * ALIGNMENT for shape in shapes.values())
+        buffer = Buffer(f"{name}_{dtype}" if tensors else name, dtype, (starts[-1],), (ONE,))
+        for number, ((each, shape), start) in enumerate(zip(shapes.items(), starts, strict=False)):
+            strides = row_major(shape)
+            tensors[each] = Input(f"{name}:{dtype}:{number}", shape, dtype), View(buffer, shape, strides, start)
+            for member, first in zip(splits[each], running_sums(splits[each].values()), strict=False):
                 places[member] = (start + first * strides[0], strides[0], strides[1])
-    for tiling in tilings:
-        group = tiling.group
-        numbers = [number for number, task in enumerate(group.body.tasks) if task.kind == "column"]
-        room.shelves[tiling] = {}
-        for at, number in enumerate(numbers):
-            values = zip(*(places[filling.columns[at]] for filling in group.fillings), strict=True)
-            roles = ("partials_start", "partials_pitch", "partials_width")
-            holes = (group.add(list(value), Hole(role)) for value, role in zip(values, roles, strict=True))
-            room.shelves[tiling][number] = Shelf(*holes)
-    return room
+    return [_with_slices(group, places) for group in groups], tensors
+
+
+def _with_slices(group: Group, places: dict[Member, tuple[Size, Size, Size]]) -> Group:
+    numbers = [number for number, task in enumerate(group.body.tasks) if task.kind == "column"]
+    parameters = {number: [symbol(f"{role}{number}") for role in _ROLES] for number in numbers}
+    uses = []
+    for use in group.uses:
+        for number, member in zip(numbers, use.columns, strict=True):
+            for parameter, value, role in zip(parameters[number], places[member], _ROLES, strict=True):
+                use = use.given(parameter, value, role)
+        uses.append(use)
+    return replace(group, uses=tuple(uses), slices={at: WorkspaceSlice(*own) for at, own in parameters.items()})
 
 
 def _finished(piece: Piece, tensor: Input) -> Node:
     """The reduction's value, from its partial results."""
-    parts = [Slice(tensor, 1, size(at), ONE, ONE) for at in range(len(FIELDS.get(piece.op, "1")))]
+    parts = [Slice(tensor, 1, size(at), ONE, ONE) for at in range(len(STATES.get(piece.op, "1")))]
     if piece.op == "var":
         count, mean, spread = parts
         everything = total(volume(segment.axes) for segment in piece.segments)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 
-from topsc.codegen.lower.memory import Memory
 from topsc.codegen.schedule.bodies import Dim
-from topsc.codegen.schedule.fusion import Program
-from topsc.codegen.schedule.tiling import Group, Tiling
+from topsc.codegen.schedule.fusion import LoopNest
+from topsc.codegen.schedule.ir import Group
 from topsc.dsl.ir.graph import Graph, Input, Map, Node, Origin, Permute, Reduce, Reshape, Scatter
 
 MOST_NAMES = 4
@@ -31,9 +30,9 @@ def with_inherited_names(graph: Graph) -> dict[Node, Origin]:
     return origins
 
 
-class Narrator:
-    def __init__(self, origins: Mapping[Node, Origin], memory: Memory) -> None:
-        self.origins, self.memory = origins, memory
+class Remarks:
+    def __init__(self, origins: Mapping[Node, Origin]) -> None:
+        self.origins = origins
 
     def name(self, node: Node) -> str:
         origin = self.origins.get(node)
@@ -46,29 +45,13 @@ class Narrator:
         stem = origin.name if origin and origin.name else node.name if isinstance(node, Input) else "row"
         return f"{stem.partition(':')[0]}_{kind}"
 
-    def doc(self, group: Group) -> str:
+    def makes(self, group: Group) -> str:
         written = [at for at, task in enumerate(group.body.tasks) if task.write]
-        return "Works out a piece of " + _listed([self.name(f.targets[at]) for f in group.fillings for at in written])
+        return _listed([self.name(use.targets[at]) for use in group.uses for at in written])
 
-    def piece(self, tiling: Tiling) -> str:
-        group = tiling.group
-        body, first = group.body, group.fillings[0]
-
-        def extent(dim: Dim) -> str:
-            text = str(first.value(dim.extent))
-            return text if len(text) <= 40 and len(set(group.values(dim.extent))) == 1 else "_"
-
-        count = f"{len(group.fillings)} pieces" if len(group.fillings) > 1 else "1 piece"
-        text = f"{count} of {self.doc(group).removeprefix('Works out a piece of ')}"
-        text += f" over [{', '.join(map(extent, body.dims))}]"
-        text += f" in tiles of [{', '.join(str(tiling.blocks[dim]) for dim in body.dims)}]"
-        if rows := [sweep for task in body.tasks if task.kind == "row" for sweep, _ in task.terms]:
-            text += ", looping over the row" if any(map(tiling.loops, rows)) else ", with the row in registers"
-        return text + ", leaving partial results" * bool(body.columns)
-
-    def reasons(self, programs: list[Program], available: Container[Node], number: int) -> list[str]:
+    def reasons(self, nests: list[LoopNest], available: Container[Node], number: int) -> list[str]:
         """Why a launch after the first is needed."""
-        pieces = [member.piece for program in programs for member in program.members]
+        pieces = [member.piece for nest in nests for member in nest.members]
         sources = [source for piece in pieces for source in piece.sources if source in available]
         notes = []
         if finished := [self.name(piece.target) for piece in pieces if piece.finishing]:
@@ -85,3 +68,17 @@ class Narrator:
                 "work out. Using a reduction only along the axes that it reduced keeps it in one launch"
             )
         return notes
+
+
+def summary(group: Group) -> str:
+    body, tiling, count = group.body, group.tiling, len(group.uses)
+
+    def extent(dim: Dim) -> str:
+        first, *others = group.values(dim.extent)
+        return str(first) if len(str(first)) <= 40 and set(others) <= {first} else "_"
+
+    text = f"{count} piece{'s' * (count > 1)} of {group.makes} over [{', '.join(map(extent, body.dims))}]"
+    text += f" in tiles of [{', '.join(str(tiling.blocks[dim]) for dim in body.dims)}]"
+    if rows := [sweep for task in body.tasks if task.kind == "row" for sweep, _ in task.terms]:
+        text += ", looping over the row" if any(map(tiling.loops, rows)) else ", with the row in registers"
+    return text + ", leaving partial results" * bool(body.columns)

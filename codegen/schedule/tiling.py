@@ -3,66 +3,52 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from topsc.codegen.schedule.bodies import Access, Body, Dim, Sweep, Task
-from topsc.codegen.schedule.filling import Filling, Hole
-from topsc.dsl.symbolic.sizes import ONE, Size, product
 
 ACCESS_BYTES = 16  # what one thread moves in one instruction
 
 
-@dataclass(eq=False)
-class Group:
-    """Programs with one body, which share its code and its tiling."""
-
-    body: Body
-    fillings: list[Filling]
-
-    def values(self, hole: Size) -> tuple[Size, ...]:
-        return tuple(filling.value(hole) for filling in self.fillings)
-
-    def add(self, values: list[Size], meaning: Hole) -> Size:
-        """A new hole, with a value for each program."""
-        (hole,) = {filling.add(value, meaning) for filling, value in zip(self.fillings, values, strict=True)}
-        return hole
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tiling:
-    """A `covered` dim fits in one block, and an `exact` one needs no mask.
+    """Each dim has a block. One of `one_block` fits in it, and one of `unmasked` is a whole number of them.
 
-    `parts` programs share the loop over the `chunked` outer dims, or, in a spread body, the loops that only store.
+    Several programs share the loop over the `chunked` outer dims, or, in a spread body, the loops that only store.
     A `lean` body is short of registers, and so loads each value only where it is used.
     """
 
-    group: Group
+    body: Body
     warps: int
-    blocks: dict[Dim, int] = field(default_factory=dict)
-    covered: set[Dim] = field(default_factory=set)
-    exact: set[Dim] = field(default_factory=set)
+    blocks: Mapping[Dim, int]
+    one_block: frozenset[Dim]
+    unmasked: frozenset[Dim] = frozenset()
     chunked: Sweep = ()
-    parts: Size | None = None
     lean: bool = False
 
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.chunked) or self.body.spread
+
     def is_tiled(self, dim: Dim) -> bool:
-        return self.blocks[dim] > 1 or dim in self.covered
+        return self.blocks[dim] > 1 or dim in self.one_block
 
     @property
     def grid(self) -> Sweep:
         """The dims whose blocks go to different programs."""
-        return tuple(d for d in self.group.body.dims if d.outer and d not in self.covered and d not in self.chunked)
+        return tuple(d for d in self.body.dims if d.outer and d not in self.one_block and d not in self.chunked)
 
     def loops(self, sweep: Sweep) -> list[Sweep]:
         """A sweep's loops, outermost first. A column keeps one running total, so the dims that it keeps go outside."""
-        looped = [dim for dim in sweep if dim not in self.covered]
-        columns = [task for task in self.group.body.columns if task.terms[0][0] == sweep]
+        looped = [dim for dim in sweep if dim not in self.one_block]
+        columns = [task for task in self.body.columns if task.terms[0][0] == sweep]
         kept = tuple(dim for dim in looped if any(dim not in task.reduced for task in columns))
         return [loop for loop in (kept, tuple(dim for dim in looped if dim not in kept)) if loop]
 
     def run(self, task: Task, sweep: Sweep) -> int | None:
         """How many neighbours a thread folds before it adds to a running total, where totals would crowd registers."""
-        body = self.group.body
+        body = self.body
         rivals = [t for t in body.tasks if t.reduces and t.stage == task.stage and any(s == sweep for s, _ in t.terms)]
         last = [dim for dim in body.dims if (dim.outer or dim in sweep) and self.is_tiled(dim)][-1:]
         run = ACCESS_BYTES // min((access.dtype.itemsize for access in body.data), default=4)
@@ -75,7 +61,7 @@ class Tiling:
         Triton deals a load out among the threads, unless it has fewer elements than they are. A weight that is dealt
         out thinly would be a narrow load, and would then go through shared memory to reach its rows.
         """
-        body = self.group.body
+        body = self.body
         length = math.prod(self.blocks[dim] for dim in body.spanned(access))
         rows = (dim for dim in body.dims if dim.outer and not dim.lane and self.blocks[dim] > 1)
         thin = body.lane(access) and 32 * self.warps <= length < 32 * self.warps * ACCESS_BYTES // access.dtype.itemsize
@@ -85,14 +71,3 @@ class Tiling:
         """The reduced dims whose blocks each give a column a partial result of their own."""
         apart = [dim for loop in self.loops(task.terms[0][0]) if not task.reduced.issuperset(loop) for dim in loop]
         return tuple(dim for dim in (*self.grid, *apart) if dim in task.reduced)
-
-    def count(self, filling: Filling, dims: Sweep) -> Size:
-        """How many blocks these dims have."""
-        return product(filling.value(d.extent).ceildiv(self.blocks[d]) for d in dims if d not in self.covered)
-
-    def programs(self, filling: Filling) -> Size:
-        return self.count(filling, self.grid) * (ONE if self.parts is None else filling.value(self.parts))
-
-    def shares(self, filling: Filling, task: Task) -> Size:
-        """How many partial results a column task writes for each kept element."""
-        return self.count(filling, self.unsummed(task)) * (ONE if self.parts is None else filling.value(self.parts))

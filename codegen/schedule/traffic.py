@@ -2,193 +2,49 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-from topsc.codegen.kernel.arithmetic import FLOPS
-from topsc.codegen.kernel.kernels import Table
-from topsc.codegen.lower.indices import Choice, Div, Guard, Index, Lookup, Mod, Place, Var
 from topsc.codegen.lower.lowering import held_as
-from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.scalars import Apply, Load, ordered
-from topsc.codegen.plan import Cost
-from topsc.codegen.schedule.fusion import Program
-from topsc.dsl.ir.dtypes import DType
+from topsc.codegen.schedule.census import Census, Visit
+from topsc.codegen.schedule.ir import Step
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.symbolic.sizes import Atom, Size, Values
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-MOST_POINTS = 1 << 25  # beyond this many indices along coupled axes, accesses are taken not to overlap
+from topsc.dsl.symbolic.sizes import Values, product
 
 
 @dataclass(frozen=True)
-class _Access:
-    place: Place
-    guard: Guard
+class Cost:
+    """The distinct bytes that a launch reads and writes, and its floating-point operations."""
+
+    bytes_read: int
+    bytes_written: int
+    flops: int
 
 
-class _Counter:
-    """A looked-up index is taken to name a new element each time, as far as the axis has them: the most that it can."""
-
-    def __init__(self, values: Values) -> None:
-        import numpy
-
-        self.np = numpy
-        self.values = values
-        self.memo: dict[Atom, int] = {}
-
-    def number(self, size: Size) -> int:
-        return size.evaluate(self.values, self.memo)
-
-    def volume(self, variables: Iterable[Var]) -> int:
-        return math.prod(max(0, self.number(var.extent)) for var in variables)
-
-    def distinct(self, tensor: Node, strides: tuple[Size, ...], accesses: list[_Access]) -> int:
-        """How many elements of a tensor some access visits.
-
-        Axes that share no variable vary apart, so an access is a product of sets, one for each group of coupled axes.
-        """
-        axes = [axis for axis, stride in enumerate(strides) if self.number(stride)]
-        extents = [self.number(extent) for extent in tensor.shape]
-        whole = math.prod(extents[axis] for axis in axes)
-        visits = [self.volume(frozenset[Var]().union(*(a.place[axis].vars for axis in axes))) for a in accesses]
-        if not whole:
-            return 0
-        for access, count in zip(accesses, visits, strict=True):
-            plain = not access.guard and all(index.is_affine for index in access.place)
-            if plain and (count == whole or len(accesses) == 1):
-                return count
-        groups = self._coupled(axes, accesses)
-        sets = [[self._points(access, group, extents) for access in accesses] for group in groups]
-        if any(points is None for each in sets for points in each):
-            return min(whole, sum(visits))
-        return self._union(sets, frozenset(range(len(accesses))), {})
-
-    def _coupled(self, axes: list[int], accesses: list[_Access]) -> list[list[int]]:
-        groups = [{axis} for axis in axes]
-        for access in accesses:
-            linked = [frozenset([var]) for axis in axes for var in access.place[axis].vars]
-            for variables in linked + [test.index.vars for test in access.guard]:
-                touched = [g for g in groups if any(variables & access.place[axis].vars for axis in g)]
-                if len(touched) > 1:
-                    groups = [group for group in groups if group not in touched] + [set().union(*touched)]
-        return [sorted(group) for group in groups] or [[]]
-
-    def _points(self, access: _Access, axes: list[int], extents: list[int]) -> NDArray[Any] | None:
-        np = self.np
-        own = frozenset[Var]().union(*(access.place[axis].vars for axis in axes))
-        everything = frozenset[Var]().union(*(index.vars for index in access.place))
-        tests = [test for test in access.guard if test.index.vars & own or not test.index.vars & everything]
-        variables = list(own.union(*(test.index.vars for test in tests)))
-        if self.volume(variables) > MOST_POINTS:
-            return None
-        grid = dict(zip(variables, np.ix_(*(np.arange(self.number(var.extent)) for var in variables)), strict=True))
-        flat: Any = np.zeros((), np.int64)
-        for axis in axes:
-            flat = flat * extents[axis] + self._evaluate(access.place[axis], grid)
-        live: Any = np.ones([self.volume([var]) for var in variables], bool)
-        for test in tests:
-            live = live & self._holds(test.op, self._evaluate(test.index, grid), self.number(test.bound))
-        points = np.broadcast_to(flat, live.shape)[live]
-        if (room := math.prod(extents[axis] for axis in axes)) > 8 * len(points):
-            return np.unique(points)
-        seen = np.zeros(room, bool)  # much faster than sorting
-        seen[points[(points >= 0) & (points < room)]] = True  # others belong to an access that is never made
-        return np.flatnonzero(seen)
-
-    def _holds(self, op: str, index: Any, bound: int) -> Any:
-        return index < bound if op == "<" else index >= bound if op == ">=" else index == bound
-
-    def _evaluate(self, index: Index, grid: dict[Var, Any]) -> Any:
-        result: Any = self.number(index.offset)
-        for term, step in index.terms.items():
-            value: Any = 0
-            match term:
-                case Var():
-                    value = grid[term]
-                case Div(x, by):
-                    value = self._evaluate(x, grid) // max(1, self.number(by))
-                case Mod(x, by):
-                    value = self._evaluate(x, grid) % max(1, self.number(by))
-                case Choice(test, then, otherwise):
-                    holds = self._holds(test.op, self._evaluate(test.index, grid), self.number(test.bound))
-                    value = self.np.where(holds, self._evaluate(then, grid), self._evaluate(otherwise, grid))
-                case Lookup(position, extent):
-                    for var in sorted(position.vars, key=lambda var: var.name):
-                        value = value * self.number(var.extent) + grid[var]
-                    value = value % max(1, self.number(extent))
-            result = result + value * self.number(step)
-        return result
-
-    def _union(self, sets: list[list[Any]], among: frozenset[int], known: dict[Any, int]) -> int:
-        """The size of a union of products: points of the first group that lie in the same sets count alike."""
-        if not among or not sets:
-            return int(bool(among))
-        if (key := (len(sets), among)) not in known:
-            np, first = self.np, sets[0]
-            alike: dict[bytes, list[int]] = {}
-            for member in among:
-                alike.setdefault(first[member].tobytes(), []).append(member)
-            kinds = list(alike.values())
-            points = np.unique(np.concatenate([first[members[0]] for members in kinds]))
-            labels = np.zeros(len(points), np.int64)
-            owners: list[frozenset[int]] = [frozenset()]
-            for members in kinds:
-                where = np.searchsorted(points, first[members[0]])
-                old, new = np.unique(labels[where], return_inverse=True)
-                labels[where] = len(owners) + new
-                owners += [owners[label].union(members) for label in old]
-            counts = np.bincount(labels)
-            known[key] = sum(int(n) * self._union(sets[1:], owners[at], known) for at, n in enumerate(counts) if n)
-        return known[key]
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """Each program comes with how many of it run.
-
-    `fetched` has the tensors that are in memory when the launch starts, and `written` those that it stores.
-    """
-
-    programs: list[tuple[Program, Size]]
-    memory: Memory
-    fetched: Container[Node]
-    written: Container[Node]
-    partials: dict[DType, Size]
-    tables: list[Table]
-
-    def __call__(self, values: Values) -> Cost:
-        counter = _Counter(values)
-        reads: dict[Node, dict[_Access, None]] = {}
-        read = flops = 0
-        written = sum(counter.number(count) * dtype.itemsize for dtype, count in self.partials.items())
-        for program, count in self.programs:
-            roots = []
-            for member in program.members if counter.number(count) else ():
-                piece = member.piece
-                if piece.op == "add":
-                    touched = counter.distinct(
-                        piece.target, self.memory.strides(piece.target), [_Access(piece.place, ())]
-                    )
-                    read += touched * held_as(piece.target).itemsize
-                    written += touched * held_as(piece.target).itemsize
-                elif not member.partials and piece.target in self.written:
-                    written += counter.volume(piece.axes) * held_as(piece.target).itemsize
-                for segment in piece.segments:
-                    roots += [segment.value, *piece.loads(segment)]
-                    points = counter.volume(piece.axes + segment.axes)
-                    flops += points * (piece.op != "store" and segment.value.dtype.is_float)
-            for value in ordered(roots):
-                if isinstance(value, Load) and value.tensor in self.fetched:
-                    reads.setdefault(value.tensor, {})[_Access(value.place, value.guard)] = None
-                elif isinstance(value, Apply) and value.op in FLOPS and value.args[0].dtype.is_float:
-                    flops += counter.volume(value.vars)
-        for tensor, accesses in reads.items():
-            read += counter.distinct(tensor, self.memory.strides(tensor), list(accesses)) * held_as(tensor).itemsize
-        for table in self.tables:
-            read += table.bytes_read([row for row, count in enumerate(table.programs) if counter.number(count) > 0])
-        return Cost(read, written, flops)
+def cost_of(step: Step, values: Values) -> Cost:
+    census = Census(values)
+    reads: dict[Node, dict[Visit, None]] = {}
+    read = flops = 0
+    written = sum(census.number(product(tensor.shape)) * tensor.dtype.itemsize for tensor in step.partials)
+    for use, count in (pair for group in step.groups for pair in zip(group.uses, group.programs, strict=True)):
+        roots = []
+        for member in use.members if census.number(count) else ():
+            piece, itemsize = member.piece, held_as(member.piece.target).itemsize
+            if piece.op == "add":
+                touched = census.distinct(piece.target, step.written[piece.target].strides, [Visit(piece.place, ())])
+                read += touched * itemsize
+                written += touched * itemsize
+            elif not member.partials and piece.target in step.written:
+                written += census.volume(piece.axes) * itemsize
+            for segment in piece.segments:
+                roots += [segment.value, *piece.loads(segment)]
+                points = census.volume(piece.axes + segment.axes)
+                flops += points * (piece.op != "store" and segment.value.dtype.is_float)
+        for value in ordered(roots):
+            if isinstance(value, Load) and value.tensor in step.fetched:
+                reads.setdefault(value.tensor, {})[Visit(value.place, value.predicate)] = None
+            elif isinstance(value, Apply) and value.op != "convert" and value.args[0].dtype.is_float:
+                flops += census.volume(value.vars)
+    for tensor, visits in reads.items():
+        read += census.distinct(tensor, step.fetched[tensor].strides, list(visits)) * held_as(tensor).itemsize
+    return Cost(read, written, flops)

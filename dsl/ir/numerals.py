@@ -6,19 +6,9 @@ from collections.abc import Callable
 
 from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import Atom, Opaque, Shape, Size, Symbol, same, symbol
+from topsc.dsl.text.precedence import ANY, ATOM, BINDING, SUM, UNARY, sides
 
-ANY, COMPARISON, OR, AND, SUM, PRODUCT, UNARY, POWER, ATOM = range(9)
-"""How strongly an expression holds together."""
-
-_STRENGTHS = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "**": POWER}
 _LONGEST_GROUP = 8
-
-
-def sides(strength: int) -> tuple[int, int]:
-    """How strongly the left and right operands of an operator must hold together."""
-    if strength == POWER:
-        return ATOM, UNARY
-    return (SUM, SUM) if strength == COMPARISON else (strength, strength + 1)
 
 
 def _groups(size: Size) -> list[Opaque]:
@@ -67,8 +57,8 @@ class Numerals:
             case Size():
                 text = self.size(number)
                 strength = ATOM if text.isidentifier() or text.isdigit() else SUM
-            case Formula(op, (a, b)) if op in _STRENGTHS:
-                strength = _STRENGTHS[op]
+            case Formula(op, (a, b)) if op in BINDING:
+                strength = BINDING[op]
                 left, right = sides(strength)
                 text = f"{self.number(a, left)} {op} {self.number(b, right)}"
             case Formula(op, args):

@@ -22,9 +22,10 @@ from topsc.dsl.ir.graph import (
     Slice,
     Take,
 )
-from topsc.dsl.ir.numerals import AND, ANY, ATOM, COMPARISON, OR, POWER, PRODUCT, SUM, UNARY, Numerals, sides
+from topsc.dsl.ir.numerals import Numerals
 from topsc.dsl.symbolic.reals import Number
 from topsc.dsl.symbolic.sizes import ZERO, Shape, product
+from topsc.dsl.text.precedence import AND, ANY, ATOM, COMPARISON, OR, POWER, PRODUCT, SUM, UNARY, sides
 
 _INFIX = {
     **{op: (sign, COMPARISON) for op, sign in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items()},

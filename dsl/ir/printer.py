@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from topsc.dsl.ir.algebra import unused_name
 from topsc.dsl.ir.graph import Graph, Input, Node, Output
-from topsc.dsl.ir.numerals import ATOM
 from topsc.dsl.ir.phrases import Operand, Phrase, Phrases
 from topsc.dsl.symbolic.sizes import Opaque, Size
+from topsc.dsl.text.names import unused_name
+from topsc.dsl.text.precedence import ATOM
 
 _WIDTH = 120
 _LONGEST_INLINED = 72

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from topsc.dsl.ir.algebra import unused_name
 from topsc.dsl.ir.graph import Graph, Input, Output
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
+from topsc.dsl.text.names import unused_name
 from topsc.dsl.transforms.pullback import pull_back
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from topsc.dsl.ir.algebra import constant_under, is_zero, neg, promote, substitute, unused_name, zeros
+from topsc.dsl.ir.algebra import constant_under, is_zero, neg, promote, substitute, zeros
 from topsc.dsl.ir.graph import Graph, Input, Map, Node, Output, Reduce, topological
 from topsc.dsl.ir.rounding import carried_over, with_rounding
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
 from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.text.names import unused_name
 from topsc.dsl.transforms.gradients import Backward, Source, backward, gradient_indices
 from topsc.dsl.transforms.keeping import Fates, choose_residuals, through_results
 from topsc.dsl.transforms.stored import results_to_read, statistics_to_save

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.codegen.plan import Buffer, address_name, stride_name
+from topsc.codegen.lower.buffers import Buffer, address_name, stride_name
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from topsc.codegen.plan import Constexpr, Float, Integer, Launch, Parameter, Pointer, PointerTable, SizeTable
+from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, KernelParameter, Pointer, PointerTable, SizeTable
+from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.runtime.host.bounded import Bounded
 
@@ -56,7 +57,7 @@ class Kernel:
         return Kernel(launch.name, launch.source, tuple(map(_argument, launch.parameters)), (*sorted(options.items()),))
 
 
-def _argument(parameter: Parameter) -> Argument:
+def _argument(parameter: KernelParameter) -> Argument:
     match parameter:
         case Pointer(name, buffer, aligned):
             return Argument(name, "*" + _ELEMENTS.get(buffer.dtype, buffer.dtype.name), _ALIGNMENT if aligned else 1)

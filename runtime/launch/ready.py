@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.codegen.plan import Buffer, Constexpr, Float, Integer, Launch, Plan, Pointer, PointerTable, SizeTable, View
+from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
+from topsc.codegen.lower.buffers import Buffer, View
+from topsc.codegen.plan import Launch, Plan
 from topsc.dsl.ir.graph import Graph
 from topsc.dsl.symbolic import reals
 from topsc.dsl.symbolic.sizes import Atom, Size, Values

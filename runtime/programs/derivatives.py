@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from topsc.dsl.ir.algebra import unused_name, zeros
+from topsc.dsl.ir.algebra import zeros
 from topsc.dsl.ir.graph import Map, Node, Output, topological
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import symbol
+from topsc.dsl.text.names import unused_name
 from topsc.dsl.transforms import batching, gradients
 from topsc.dsl.transforms.gradients import Backward, Source
 from topsc.dsl.transforms.keeping import Fates

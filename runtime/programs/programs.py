@@ -13,8 +13,8 @@ from torch import Tensor
 
 from topsc.codegen import planner
 from topsc.codegen.cost.target import Target
-from topsc.codegen.lower import layouts
-from topsc.codegen.plan import Plan, address_name, stride_name
+from topsc.codegen.lower.buffers import address_name, stride_name
+from topsc.codegen.plan import Plan
 from topsc.dsl.collector import collector_paused
 from topsc.dsl.ir.graph import Graph
 from topsc.dsl.symbolic.facts import Facts, Relation, all_hold
@@ -77,7 +77,9 @@ class Program:
         """The launches for a target; with none, only the layouts. `values` has the given tensors' strides."""
         out = frozenset(self.given[len(self.graph.inputs) :])
         if target is None:
-            return self.derived("layouts", Guarded).find(values, lambda facts: layouts.place(self.graph, facts, out))
+            return self.derived("layouts", Guarded).find(
+                values, lambda facts: planner.layouts_only(self.graph, facts, out)
+            )
         choices = self.derived(("tuned", target, tuning.edition), lambda: tuning.Choices(self.graph, target))
         tuned, exact = choices.target_for(values), private.is_deterministic()
         plans = self.derived((tuned, exact), Guarded)

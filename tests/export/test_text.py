@@ -95,7 +95,7 @@ def test_a_file_name_stays_text(tmp_path, name):
 
 
 def test_any_text_survives_as_a_string_and_as_a_docstring():
-    from topsc.export.writers.folding import laid_out
+    from topsc.dsl.text.wrap import laid_out
     from topsc.export.writers.python import docstring, quoted
 
     source = random.Random(0)
@@ -109,7 +109,7 @@ def test_any_text_survives_as_a_string_and_as_a_docstring():
 
 
 def test_folding_keeps_a_statements_meaning_and_fits_the_width():
-    from topsc.export.writers.folding import WIDTH, laid_out
+    from topsc.dsl.text.wrap import WIDTH, laid_out
 
     source = random.Random(0)
 

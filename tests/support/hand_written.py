@@ -1,8 +1,12 @@
 """Plans written by hand, which test the runtime apart from the compiler."""
 
+from types import SimpleNamespace
+
 import torch
 
-from topsc.codegen.plan import Buffer, Constexpr, Cost, Float, Integer, Launch, Plan, Pointer, PointerTable, SizeTable
+from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
+from topsc.codegen.lower.buffers import Buffer
+from topsc.codegen.plan import Plan
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.symbolic.reals import FloatSymbol, Formula
 from topsc.dsl.symbolic.sizes import ONE, size, symbol
@@ -15,7 +19,8 @@ CPU = torch.device("cpu")
 
 
 def launch(name, source, parameters, programs, checks=False):
-    return Launch(name, HEAD + source, parameters, programs, {"num_warps": 4}, checks, lambda values: Cost(0, 0, 0))
+    fields = dict(source=HEAD + source, parameters=parameters, programs=programs, checks_indices=checks)
+    return SimpleNamespace(name=name, options={"num_warps": 4}, **fields)
 
 
 def vector(name, dtype, given=False, extent=N):

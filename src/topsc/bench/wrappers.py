@@ -11,7 +11,9 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 
 from topsc.api.ops import Op
 from topsc.bench.workload import Function, bound, defined, header, input_expressions, inspected, tensors
-from topsc.codegen.plan import Buffer, Constexpr, Float, Integer, Launch, Pointer, PointerTable, SizeTable, View
+from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
+from topsc.codegen.lower.buffers import Buffer, View
+from topsc.codegen.plan import Launch
 from topsc.dsl.symbolic.sizes import Shape
 from topsc.reports.inspection import Pass
 from topsc.runtime.host import private

@@ -16,6 +16,7 @@ from topsc.grammar.errors import printable
 STAGES = {
     "graph": ("tops", "#"),
     "backward": ("tops", "#"),
+    "schedule": ("text", "#"),
     "triton": ("python", "#"),
     "ttir": ("mlir", "//"),
     "ttgir": ("mlir", "//"),
@@ -43,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
     for example in calls.frozen(calls.examples(options, large=True), options.no_grad):
         if language == "tops":
             parts += _graphs(example, options)
+        elif options.stage == "schedule":
+            parts += _schedules(example, options)
         elif options.stage == "triton":
             parts += _kernels(example, options)
         else:
@@ -69,6 +72,18 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
             return []
     defaults = {each.name: each.default for each in example.spec.parameters if type(each.default) in (int, float)}
     return [f"# {title}, for calls with these ranks and dtypes.\n{to_tops(graph, defaults)}"]
+
+
+def _schedules(example: calls.Example, options: argparse.Namespace) -> list[str]:
+    from topsc.codegen.schedule.printer import schedule_text
+
+    found = chips.inspect(example, options.arch)
+    parts = [printable(f"# {example}, for {options.arch}")]
+    for name, each in (("forward", found.forward_pass), ("backward", found.backward_pass)):
+        if options.only in (None, name):
+            made = each and each.plan.schedule
+            parts.append(schedule_text(made, each.values) if each and made else f"# {name}: no launch")
+    return parts
 
 
 def _kernels(example: calls.Example, options: argparse.Namespace) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 
 from topsc.codegen import plan
 from topsc.codegen.cost.target import TARGETS, Target
-from topsc.codegen.plan import Cost
+from topsc.codegen.schedule.traffic import Cost
 from topsc.dsl.check.spec import Spec
 from topsc.dsl.ir.graph import Graph
 from topsc.dsl.symbolic.sizes import Values

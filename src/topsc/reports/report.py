@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from topsc.codegen.plan import View
+from topsc.codegen.lower.buffers import View
+from topsc.codegen.schedule.remarks import summary
 from topsc.dsl.ir.graph import Concat, Graph, Input, Node, Output, topological
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
 from topsc.dsl.rewrite.rules import RULES
@@ -131,8 +132,8 @@ def _pass(each: Pass, launches: list[Launch], moved: traffic.Traffic, fired: lis
 
 
 def _launch(launch: Launch, compiled: bool) -> LaunchReport:
-    accesses = widths.accesses(launch.source, launch.asm) if compiled else []
-    notes = list(launch.plan.notes)
+    accesses = widths.accesses(launch.plan, launch.asm) if compiled else []
+    notes = list(launch.plan.step.notes)
     is_explained = any("narrow" in note for note in notes)
     if is_explained:
         notes.append(_TO_WIDEN)
@@ -151,13 +152,14 @@ def _launch(launch: Launch, compiled: bool) -> LaunchReport:
         launch.flops,
         launch.registers if compiled else None,
         launch.spills if compiled else None,
-        list(launch.plan.pieces),
+        [summary(group) for group in launch.plan.step.groups],
         accesses,
         notes,
         launch.source,
         [
             SpecLine(line, span.source.name, span.line, span.line + span.text.count("\n"))
-            for line, span in sorted(launch.plan.lines.items())
+            for line, (_, statement) in launch.plan.listing.origins.items()
+            if (span := statement.span)
         ],
     )
 

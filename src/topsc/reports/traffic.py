@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from topsc.codegen.plan import Buffer
+from topsc.codegen.lower.buffers import Buffer
 from topsc.dsl.ir.graph import (
     Broadcast,
     Constant,

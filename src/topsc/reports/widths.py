@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from topsc.codegen.kernel.ir import Store, operands
+from topsc.codegen.plan import Launch
 
 WIDEST = 16
 _SMALL = 1 / 4  # of the kernel's largest tile; those up to this are weights, per-row values and tables
@@ -25,8 +27,6 @@ _INSTRUCTIONS = [
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 Place = tuple[int, int]
-Pointers = dict[int, dict[str, list[str]]]
-"""For each function, by its first line: the names that are passed for each parameter."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Access:
     large: bool
 
 
-def accesses(source: str, asm: Mapping[str, Any]) -> list[Access]:
+def accesses(launch: Launch, asm: Mapping[str, Any]) -> list[Access]:
     """In the order of the source. There are none if Triton's line information is off."""
-    tiles, lines = _tiles(asm["ttir"]), source.split("\n")
+    tiles = _tiles(asm["ttir"])
     places = {
         key: (int(line), int(column))
         for key, line, column in re.findall(r"^!(\d+) = !DILocation\(line: (\d+), column: (\d+)", asm["llir"], re.M)
@@ -53,11 +53,10 @@ def accesses(source: str, asm: Mapping[str, Any]) -> list[Access]:
             width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
             widths[place] = min(max(1, width), widths.get(place, WIDEST))
     largest = max((size for _, size in tiles.values()), default=0)
-    pointers = _pointers(source)
     return [
         Access(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)
         for place, width in sorted(widths.items())
-        for tensor in _tensors(pointers, lines, place[0])
+        for tensor in _tensors(launch, place[0], tiles[place][0])
     ]
 
 
@@ -74,25 +73,12 @@ def _tiles(ttir: str) -> dict[Place, tuple[str, int]]:
     return tiles
 
 
-def _tensors(pointers: Pointers, lines: list[str], number: int) -> list[str]:
-    """Those behind the pointer that the access starts with, which may be on the next line."""
-    text = " ".join(lines[number - 1 : number + 1])
-    pointer = re.search(r"tl\.(?:load|store|atomic_add)\(\s*\(?(\w+)", text)
-    if pointer is None:
-        return [f"line {number}"]
-    names = pointers[max(start for start in pointers if start <= number)].get(pointer[1], [pointer[1]])
-    return list(dict.fromkeys(re.sub(r"_ptrs?(?=$|_\d+$)", "", name) for name in names))
-
-
-def _pointers(source: str) -> Pointers:
+def _tensors(launch: Launch, line: int, kind: str) -> list[str]:
     """Pieces that differ only in their tensors share a function, so its parameter stands for what each call passes."""
-    kernel = ast.parse(source)
-    functions = {node.name: node for node in kernel.body if isinstance(node, ast.FunctionDef)}
-    pointers: Pointers = {function.lineno: {} for function in functions.values()}
-    for call in ast.walk(kernel):
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in functions:
-            function = functions[call.func.id]
-            for parameter, argument in zip(function.args.args, call.args, strict=False):
-                if isinstance(argument, ast.Name):
-                    pointers[function.lineno].setdefault(parameter.arg, []).append(argument.id)
-    return pointers
+    function, statement = launch.listing.origins[line]
+    if isinstance(statement, Store) and kind != "load":
+        pointer = statement.tensor
+    else:
+        pointer = next(x.attribute for root in operands(statement) for x in root.walk() if x.op == "load")
+    names = launch.kernel.arguments_of(function).get(pointer) or [pointer]
+    return list(dict.fromkeys(re.sub(r"_ptrs?(?=$|_\d+$)", "", name) for name in names))

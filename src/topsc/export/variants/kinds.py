@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from topsc.codegen.kernel.sheet import identifier
+from topsc.codegen.kernel.builder import identifier
 from topsc.dsl.check.binding import Binding
 from topsc.dsl.check.spec import Instance, Parameter, Spec, TensorType
 from topsc.dsl.ir.dtypes import DType

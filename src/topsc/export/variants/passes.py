@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from topsc.codegen import planner
 from topsc.codegen.cost.target import Target
+from topsc.codegen.kernel.ir import Store
+from topsc.codegen.kernel.parameters import PointerTable
 from topsc.codegen.lower import layouts
-from topsc.codegen.plan import Buffer, Plan, PointerTable, View, address_name, stride_name
+from topsc.codegen.lower.buffers import Buffer, View, address_name, stride_name
+from topsc.codegen.plan import Plan
 from topsc.dsl.ir.algebra import apply, full, where, zeros
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Graph, Input, Map, Node, Reduce, topological
@@ -42,7 +45,8 @@ class Branch:
 
     @property
     def uses_atomics(self) -> bool:
-        return any("tl.atomic_add(" in launch.source for launch in self.plan.launches)
+        statements = (statement for launch in self.plan.launches for statement in launch.kernel.statements())
+        return any(isinstance(statement, Store) and statement.atomic for statement in statements)
 
 
 @dataclass(frozen=True)
@@ -205,7 +209,7 @@ def _tuned(graph: Graph, values: Values, orders: Orders, target: Target, role: s
             dense[node.name] = order
             implied.update(guard for guard in own.guards if any("." in s.name for s in guard.left.symbols()))
     # Triton sees for itself whether a pointer argument is aligned, but takes a kernel's word for one in a table.
-    if not any("tl.multiple_of(" in launch.source for launch in plan.launches):
+    if not any(launch.kernel.tables for launch in plan.launches):
         addresses = {symbol(address_name(node.name)) for node in graph.inputs}
         implied.update(guard for guard in facts.guards if guard.left in addresses)
     return Branch(plan, graph, False, role, tuple(tightest(g for g in facts.guards if g not in implied)), dense)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from topsc.codegen.plan import View
+from topsc.codegen.lower.buffers import View
 from topsc.dsl.ir.graph import Input, Node, Slice
 from topsc.dsl.symbolic.sizes import Shape
+from topsc.dsl.text.wrap import WIDTH
 from topsc.export.variants.kinds import Kind, symbols_of
 from topsc.export.variants.passes import Branch, Passes
-from topsc.export.writers.folding import WIDTH
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
 from topsc.export.writers.launches import PassWriter

@@ -6,10 +6,11 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
-from topsc.codegen import plan
-from topsc.codegen.kernel.sheet import identifier
+from topsc.codegen.kernel.builder import identifier
+from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
+from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.layouts import dense_strides
-from topsc.codegen.plan import Buffer, View
+from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
 from topsc.dsl.symbolic.sizes import Opaque, Shape, Size
@@ -17,8 +18,9 @@ from topsc.export.variants.floats import ROUNDED, STORED
 from topsc.export.variants.guards import Divisors
 from topsc.export.variants.kinds import Kind
 from topsc.export.variants.passes import Branch, Passes, channel_sources
+from topsc.export.writers.fitting import Fitting
 from topsc.export.writers.formulas import Block
-from topsc.export.writers.kernels import Fitting, Kernels
+from topsc.export.writers.kernels import Kernels
 from topsc.export.writers.python import Locals, condition, indented, quoted, tupled
 
 _LAYOUT = re.compile(r"(.+)\.(address|given|stride\(\d+\))")
@@ -176,7 +178,7 @@ class PassWriter:
             f"{self.torch}.empty_strided({shape}, {block.sizes(buffer.strides)}, dtype={dtype}, device={self.device})"
         )
 
-    def _launch(self, block: Block, launch: plan.Launch, branch: Branch, variables: dict[Buffer, str]) -> None:
+    def _launch(self, block: Block, launch: Launch, branch: Branch, variables: dict[Buffer, str]) -> None:
         """Allocates the scratch buffers that it is the first to use."""
         floats, flattening, divisors = self.passes.floats, self.kind.flattening, Divisors(branch.guards)
         renamed = {identifier(flattening.rows.name): "rows"} if flattening else {}
@@ -191,9 +193,9 @@ class PassWriter:
             return divisors.put_in(value) if is_compound else value
 
         for parameter in launch.parameters:
-            if isinstance(parameter, plan.Integer):
+            if isinstance(parameter, Integer):
                 block.name(plain(parameter.value), parameter.name, _LONGEST_ARGUMENT)
-            elif isinstance(parameter, plan.SizeTable):
+            elif isinstance(parameter, SizeTable):
                 for entry in parameter.entries:
                     block.name(entry, "entry", _LONGEST_ARGUMENT)
         block.name(plain(launch.programs), "programs", _LONGEST_GRID)
@@ -211,17 +213,17 @@ class PassWriter:
         items = [kernel.name, block.size(plain(launch.programs)), self.device]
         for parameter in launch.parameters:
             match parameter:
-                case plan.Pointer(_, buffer, _):
+                case Pointer(_, buffer, _):
                     items.append(variables[buffer] + (f".view({self.torch}.uint8)" if buffer.dtype in _BITS else ""))
-                case plan.Integer(_, value):
+                case Integer(_, value):
                     items.append(block.size(plain(value)))
-                case plan.Float(_, number):
+                case Float(_, number):
                     items.append(block.real(number))
-                case plan.Constexpr(name, constant):
+                case Constexpr(name, constant):
                     items.append(f"{name}={constant}")
-                case plan.SizeTable(_, entries, wide):
+                case SizeTable(_, entries, wide):
                     items.append(table([block.size(entry) for entry in entries], wide))
-                case plan.PointerTable(_, buffers):
+                case PointerTable(_, buffers):
                     items.append(table([f"{variables[buffer]}.data_ptr()" for buffer in buffers], wide=True))
         items += [f"{name}={self.names.helper('FLOATS')}[{self.dtype(dtype)}]" for dtype, name in kernel.types.items()]
         options = launch.options | ({"debug": True, "sanitize_overflow": False} if launch.checks_indices else {})
@@ -230,11 +232,11 @@ class PassWriter:
         block.lines.append(f"{self.names.helper('launch')}({', '.join(items)})")
 
 
-def _buffers(launch: plan.Launch) -> Iterator[Buffer]:
+def _buffers(launch: Launch) -> Iterator[Buffer]:
     for parameter in launch.parameters:
-        if isinstance(parameter, plan.Pointer):
+        if isinstance(parameter, Pointer):
             yield parameter.buffer
-        elif isinstance(parameter, plan.PointerTable):
+        elif isinstance(parameter, PointerTable):
             yield from parameter.buffers
 
 

@@ -10,13 +10,12 @@ import textwrap
 from collections.abc import Sequence
 
 from topsc.codegen.cost.target import TARGETS
-from topsc.codegen.kernel.library import HELPERS
 from topsc.dsl.check.spec import Spec
+from topsc.dsl.text.wrap import INDENT, WIDTH, laid_out
 from topsc.export.variants.kinds import Request, kinds_of
 from topsc.export.variants.passes import plan_passes
 from topsc.export.writers import support
 from topsc.export.writers.entries import Served, write_entry
-from topsc.export.writers.folding import INDENT, WIDTH, laid_out
 from topsc.export.writers.functions import write_function
 from topsc.export.writers.kernels import Kernels
 from topsc.export.writers.python import AMBIGUOUS, MODULES, Globals, Locals, constancy, docstring, quoted, spelled
@@ -57,10 +56,11 @@ def write_module(requests: Sequence[Request], arch: str) -> str:
     if hidden:
         blocks.append(_lookup(hidden))
 
-    helpers = [kernels.helpers[name] for name in HELPERS if name in kernels.helpers]
     aliases = [[f"{alias} = {name}" for name, alias in sorted(names.aliases.items())]] * bool(names.aliases)
     own = [text.split("\n") for text in support.sources(names.support, names.prefix)]
-    body = "\n\n\n".join("\n".join(laid_out(block)) for block in (*aliases, *blocks, *helpers, [_SHARED], *own))
+    body = "\n\n\n".join(
+        "\n".join(laid_out(block)) for block in (*aliases, *blocks, *kernels.helpers(), [_SHARED], *own)
+    )
     exported = laid_out([f"__all__ = [{', '.join(map(quoted, sorted(public.values(), key=_ruff_order)))}]"])
     text = "\n".join([*docstring(_about(specs, arch)), "", *_imports(names, body), "", *exported, "", "", body, ""])
     return "\n".join([f"{MARKER}{FORMAT}.", *_exemptions(text, parameters), text])

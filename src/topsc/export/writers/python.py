@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from topsc.dsl.check.signature import Parameter
 from topsc.dsl.ir.dtypes import DType
-from topsc.export.writers.folding import INDENT
+from topsc.dsl.text.wrap import INDENT
 from topsc.export.writers.support import SUPPORT
 
 AMBIGUOUS = ("l", "I", "O")

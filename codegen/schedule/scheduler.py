@@ -1,0 +1,196 @@
+"""From a graph to a schedule: cut every value into pieces, then fill one step after another with what is ready."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from topsc.codegen.cost.target import Target
+from topsc.codegen.lower.buffers import Buffer, Placement
+from topsc.codegen.lower.lowering import Lowering, MustStore
+from topsc.codegen.lower.materialize import FEW_PARTS, materialized
+from topsc.codegen.lower.memory import Memory, whole
+from topsc.codegen.lower.pieces import Cutter, Piece, copying, reducing, scattering
+from topsc.codegen.lower.refinement import refine
+from topsc.codegen.lower.strategies import broadcast_back
+from topsc.codegen.schedule.alignment import align
+from topsc.codegen.schedule.blocks import Tiler
+from topsc.codegen.schedule.bodies import Body
+from topsc.codegen.schedule.fusion import Fuser, LoopNest, Partials
+from topsc.codegen.schedule.ir import Arguments, Group, Schedule, Step
+from topsc.codegen.schedule.partials import finishing, lay_out
+from topsc.codegen.schedule.remarks import Remarks, with_inherited_names
+from topsc.codegen.schedule.separation import separate
+from topsc.dsl.ir.algebra import zeros
+from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.symbolic.facts import Facts
+from topsc.dsl.symbolic.sizes import ONE, product
+from topsc.dsl.text.names import unused_name
+
+
+def schedule(graph: Graph, placement: Placement, results: list[Buffer], facts: Facts, target: Target) -> Schedule:
+    """`results` has the buffer of each of the graph's outputs."""
+    stored = materialized(graph)
+    while True:
+        try:
+            scheduler = _Scheduler(graph, placement.inputs, results, stored, facts, target)
+            steps, title = tuple(scheduler.steps()), graph.title or graph.name
+            return Schedule(graph.name, title, target, placement, tuple(scheduler.scratch), steps, scheduler.wide)
+        except MustStore as demand:
+            assert demand.node not in stored, "a stored concat is cut along its own loop"
+            stored.add(demand.node)
+
+
+class _Scheduler:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: tuple[Buffer, ...],
+        results: list[Buffer],
+        stored: set[Node],
+        facts: Facts,
+        target: Target,
+    ) -> None:
+        self.graph, self.facts, self.target = graph, facts, target
+        self.memory = memory = Memory(facts)
+        self.scratch: list[Buffer] = []
+        self.names: set[str] = set()
+        self.origins = with_inherited_names(graph)
+        self.lowering = Lowering(facts, stored, self.origins, memory.strides)
+        nodes = graph.nodes()
+        parts = sum(len(node.parts) for node in nodes if isinstance(node, Concat) and len(node.parts) > FEW_PARTS)
+        self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts)
+        self.available: set[Node] = set(graph.inputs)
+        self.reused = broadcast_back(nodes) | stored
+        for node, buffer in zip(graph.inputs, inputs, strict=True):
+            memory.views[node] = whole(buffer)
+            self.names.add(buffer.name)
+        self.results: set[Node] = set()
+        self.pending = self._pieces(nodes, results, stored)
+        spans = (sum(((n - 1) * s for n, s in zip(b.shape, b.strides, strict=True)), ONE) for b in (*inputs, *results))
+        reach = dict.fromkeys([*map(product, dict.fromkeys(node.shape for node in nodes)), *spans])
+        self.wide = not all(facts.at_most(count, target.offset_limit) for count in reach)
+        self.remarks = Remarks(self.origins)
+
+    def _pieces(self, nodes: list[Node], results: list[Buffer], stored: set[Node]) -> list[Piece]:
+        """The pieces of the results, and of the values that those load, in an order of dependence."""
+        last: list[Piece] = []
+        needed: set[Node] = set()
+        for output, buffer in zip(self.graph.outputs, results, strict=True):
+            node = output.node
+            self.names.add(buffer.name)
+            summed_in_place = isinstance(node, Scatter) and node.dtype.wide is node.dtype and node not in self.results
+            tensor = node if summed_in_place else Input(f"result:{buffer.name}", node.shape, node.dtype)
+            self.results.add(tensor)
+            self.memory.views[tensor] = whole(buffer)
+            span = self.origins[node].span if node in self.origins else None
+            self.origins[tensor] = Origin(buffer.name, span)
+            if summed_in_place:
+                needed.add(node)
+            else:
+                last += self.cutter.settle([copying(tensor, node)])
+        needed.update(source for piece in last for source in piece.sources)
+        earlier: list[list[Piece]] = []
+        for node in reversed(nodes):
+            if node in needed and not isinstance(node, Input):
+                if isinstance(node, Scatter):
+                    made = [copying(node, zeros(node.shape, node.dtype)), scattering(node)]
+                else:
+                    made = [reducing(node) if isinstance(node, Reduce) else copying(node, node)]
+                earlier.append(self.cutter.settle(made))
+                needed.update(source for piece in earlier[-1] for source in piece.sources)
+        return [piece for pieces in reversed(earlier) for piece in pieces] + last
+
+    def steps(self) -> list[Step]:
+        """One loop, since the tiling of a split reduction sizes the step that finishes it."""
+        steps: list[Step] = []
+        self.pending = refine(self.pending, self.cutter, self.available)
+        while self.pending:
+            # An atomic add comes a launch after the zeros that it adds to.
+            unfilled = {piece.target for piece in self.pending if piece.op == "store"}
+            blocked = {piece for piece in self.pending if piece.op == "add" and piece.target in unfilled}
+            read = {source for piece in self.pending for source in piece.sources}
+            fuser = Fuser(self.cutter, self.target, self.available, read)
+            waiting = blocked.union(fuser.fuse([p for p in self.pending if p not in blocked], self.reused))
+            assert len(waiting) < len(self.pending), "the first piece that is left depends on nothing else that is"
+            later = {source for piece in waiting for source in piece.sources}
+            written = self._written(fuser.nests, later)
+            split: dict[Partials, Input] = {}
+            if written or fuser.partials:  # else all that was ready is parts of values that nothing reads
+                step, split = self._step(fuser, written, len(steps))
+                steps.append(step)
+            self._advance(waiting, split)
+        return steps
+
+    def _advance(self, waiting: set[Piece], tensors: dict[Partials, Input]) -> None:
+        """Drops the pieces that are done, and puts each split reduction's finishing pieces in its place."""
+        split = {partials.piece: finishing(partials, tensor) for partials, tensor in tensors.items()}
+        before, self.pending = self.pending, []
+        for piece in before:
+            if piece in split:
+                self.pending += self.cutter.settle(split[piece])
+                for each in split[piece]:
+                    self.origins.setdefault(each.target, self.origins.get(piece.target, Origin(None, None)))
+                    self.reused |= {each.target} if piece.target in self.reused else set()
+            elif piece in waiting:
+                self.pending.append(piece)
+        left = {piece.target for piece in self.pending}
+        self.available.update(tensors.values(), (piece.target for piece in before if piece.target not in left))
+        if split:
+            self.pending = refine(self.pending, self.cutter, self.available)
+
+    def _written(self, nests: list[LoopNest], later: set[Node]) -> set[Node]:
+        """The values that this launch stores, each with memory: results, and what later launches read."""
+        written = set()
+        for piece in (member.piece for nest in nests for member in nest.members if not member.partials):
+            target = piece.target
+            if target in later or target in self.memory.views:
+                written.add(target)
+                if target not in self.memory.views:
+                    self.scratch.append(
+                        self.memory.allocate(target, unused_name(self.remarks.name(target), self.names))
+                    )
+        return written
+
+    def _step(self, fuser: Fuser, written: set[Node], number: int) -> tuple[Step, dict[Partials, Input]]:
+        """The step, and the tensor of partial results that each of its split reductions leaves."""
+        views = self.memory.views
+        uses: dict[Body, list[Arguments]] = {}
+        for nest in fuser.nests:
+            nest.prune(written)
+            if nest.members:
+                body, use = separate(nest, self.memory, written, self.lowering.origins)
+                uses.setdefault(body, []).append(use)
+        tilers = [Tiler(body, own, self.facts, self.target) for body, own in uses.items()]
+        warps = self.target.warps or max(tiler.wanted_warps() for tiler in tilers)
+        name = unused_name("partials", self.names) if fuser.partials else ""
+        groups, split = lay_out(fuser.partials, [tiler.tile(warps) for tiler in tilers], name)
+        partials = dict(split.values())
+        views.update(partials.items())
+        workspace = {view.base.dtype: view.base for view in partials.values()}
+        self.scratch += workspace.values()
+        notes = self.remarks.reasons(fuser.nests, self.available, number)
+        groups = [self._completed(group, workspace, notes) for group in groups]
+        sources = (source for nest in fuser.nests for member in nest.members for source in member.piece.sources)
+        step = Step(
+            warps,
+            tuple(groups),
+            {source: views[source] for source in sources if source in self.available},
+            {tensor: views[tensor] for tensor in written},
+            dict(partials.items()),
+            tuple(dict.fromkeys(notes)),
+        )
+        return step, {each: tensor for each, (tensor, _) in split.items()}
+
+    def _completed(self, group: Group, workspace: dict[DType, Buffer], notes: list[str]) -> Group:
+        """The group with its buffers, alignment and names. It adds to the notes."""
+        slots = zip(*(use.tensors for use in group.uses), strict=True)
+        buffers = tuple(
+            tuple(workspace[tensor] if isinstance(tensor, DType) else self.memory.views[tensor].base for tensor in slot)
+            for slot in slots
+        )
+        origins = tuple(self.origins.get(target, Origin(None, None)) for target in group.uses[0].targets)
+        group = replace(group, buffers=buffers, origins=origins, makes=self.remarks.makes(group))
+        alignment, reasons = align(group, self.facts)
+        notes += reasons
+        return replace(group, alignment=alignment)

@@ -1,0 +1,1 @@
+"""What the printers of specs, kernels and Python modules share."""
