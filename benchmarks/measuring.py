@@ -16,8 +16,8 @@ from slices.journal import BAD, FAILED, PASSED, Journal, Outcome
 from slices.supervisor import PYTHON
 
 from topsc.bench import compiling, session
-from topsc.bench.device import Gpu
-from topsc.bench.session import Step
+from topsc.bench.device import Stopwatch
+from topsc.bench.session import Measurement
 from topsc.bench.workload import Record
 
 STEP = "benchmark"
@@ -30,13 +30,17 @@ def command(
     return [*PYTHON, str(Path(__file__).resolve()), *names, "--parts", *parts, *flags]
 
 
-def steps_of(name: str, parts: list[str], gpu: Gpu | None, tune: bool, rehearse: bool = False) -> list[Step]:
+def steps_of(
+    name: str, parts: list[str], gpu: Stopwatch | None, tune: bool, rehearse: bool = False
+) -> list[Measurement]:
     case, make = workloads.ALL[name], partial(workloads.workload, name, on_gpu=gpu is not None and not rehearse)
     decode = make(workloads.DECODE[name]) if name in workloads.DECODE else None
     steps = session.steps_for(make(case.medium if rehearse else case.full), make(case.small), decode, gpu, tune)
     arch = gpu.arch if gpu else session.DEFAULT_ARCH
     calls = workloads.changing_calls(name)
-    steps.append(Step(name, "variants", lambda: {"variants": compiling.variants(workloads.op_for(name), calls, arch)}))
+    steps.append(
+        Measurement(name, "variants", lambda: {"variants": compiling.variants(workloads.op_for(name), calls, arch)})
+    )
     return [step for step in steps if step.part in (*parts, "counts", "tune")]  # other tables need the floors
 
 
@@ -59,7 +63,7 @@ def save(results: Record, path: Path) -> None:
     draft.replace(path)
 
 
-def measure(step: Step, gpu: Gpu | None, kept: Callable[[Record], Record]) -> Outcome:
+def measure(step: Measurement, gpu: Stopwatch | None, kept: Callable[[Record], Record]) -> Outcome:
     """A unit's record is the results of a run of that unit alone."""
     results = session.begin(gpu)
     for _ in session.run([step], results):
@@ -70,7 +74,7 @@ def measure(step: Step, gpu: Gpu | None, kept: Callable[[Record], Record]) -> Ou
     return Outcome(PASSED, record=kept(results))
 
 
-def take_turn(steps: dict[str, Step], gpu: Gpu, chosen: list[str]) -> int:
+def take_turn(steps: dict[str, Measurement], gpu: Stopwatch, chosen: list[str]) -> int:
     """Compiling takes far longer than timing, so processes compile side by side, and then have the GPU one by one.
 
     The turn lasts until the descriptor that it returns is closed, as it is when the process ends.

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from topsc.bench import tables, timing
-from topsc.bench.device import Gpu
+from topsc.bench.device import Stopwatch
 from topsc.bench.workload import Record
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
@@ -20,7 +20,7 @@ missing = executor.missing
 
 
 @contextmanager
-def gpu() -> Iterator[Gpu]:
+def gpu() -> Iterator[Stopwatch]:
     made = stand_in_gpu()
     made.backend = "triton"
     import torch._dynamo  # noqa: F401 (its objects are frozen with the rest)

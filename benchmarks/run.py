@@ -21,7 +21,7 @@ from slices import supervisor
 from slices.journal import Journal
 
 from topsc.bench import counts, session, tables
-from topsc.bench.session import Step
+from topsc.bench.session import Measurement
 from topsc.bench.workload import COMPILED, Record
 
 HERE = Path(__file__).resolve().parent
@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> int:
             steps = [step for name in names for step in measuring.steps_of(name, parts, gpu, options.tune)]
         else:
             steps, results = [], measure_apart(names, parts, results, options)
-        steps += [Step(name, "inductor", partial(inductor.measure, name)) for name in names if inductor]
+        steps += [Measurement(name, "inductor", partial(inductor.measure, name)) for name in names if inductor]
         for _ in session.run(steps, results):
             measuring.save(results, options.out / "results.json")
 

@@ -1,6 +1,7 @@
 """Files and strings as people save them, to clean source text."""
 
 import codecs
+import json
 import os
 import stat
 import unicodedata
@@ -9,13 +10,6 @@ from pathlib import Path
 from topsc.grammar import limits
 from topsc.grammar.errors import Diagnostic, SpecError
 from topsc.grammar.source import Source, Span
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def from_text(text: str, name: str, first_line: int = 1) -> Source:
@@ -47,24 +41,16 @@ def _too_large(name: str) -> SpecError:
 
 def _decode(data: bytes, name: str) -> str:
     binary = SpecError(f"{name}: this is a binary file, not a .tops file")
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
+    encoding = json.detect_encoding(data)  # like JSON, a spec starts with a byte order mark or with ASCII
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError:
-        if encoding or any(byte < 9 or 13 < byte < 27 for byte in data):
+        if not encoding.startswith("utf-8") or any(byte < 9 or 13 < byte < 27 for byte in data):
             raise binary from None
         text = _with_latin1_comments(data.removeprefix(codecs.BOM_UTF8), name)
     if "\0" in text:
         raise binary
     return text
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    """Text that is mostly ASCII has a zero in every other byte."""
-    for zeros, others, encoding in ((data[1::2], data[::2], "utf-16-le"), (data[::2], data[1::2], "utf-16-be")):
-        if zeros.count(0) > 0.7 * len(zeros) and others.count(0) <= 0.01 * len(others):
-            return encoding
-    return None
 
 
 def _with_latin1_comments(data: bytes, name: str) -> str:

@@ -32,10 +32,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the executor looks for tensors among the objects that are not frozen, at each launch
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs a GPU")
@@ -48,6 +44,7 @@ def _need_executor():
 
     if reason := executor.missing():
         pytest.skip(reason)
+    gc.freeze()  # at each launch, it looks for tensors first among the objects that are not frozen
 
 
 @functools.cache

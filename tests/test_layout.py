@@ -3,12 +3,23 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from setuptools import find_packages
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["grammar", "dsl", "codegen", "runtime", "api"]
+ORDER = """
+    grammar dsl dsl.text dsl.symbolic dsl.ir dsl.primitives dsl.rewrite dsl.transforms
+    dsl.semantics dsl.builtins dsl.check
+    codegen.cost codegen.lower codegen.schedule codegen.kernel codegen.emit codegen
+    runtime runtime.host runtime.launch runtime.programs runtime.dispatch runtime.call runtime.distributed
+    reports api accuracy capture.aten capture.trace capture.regions capture
+    export export.variants export.writers bench cli
+""".split()  # noqa: SIM905
+PACKAGE = ROOT / "src" / "topsc"
+MOST_FILES = 16
 
 
 def imports(path):
@@ -20,15 +31,33 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_a_folder_imports_only_those_before_it(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    paths = list((ROOT / layer).rglob("*.py"))
-    assert paths
-    for path in paths:
+def modules(folder):
+    return sorted(PACKAGE.joinpath(*folder.split(".")).glob("*.py"))
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_a_folder_imports_only_those_before_it(folder):
+    allowed = ORDER[: ORDER.index(folder) + 1]
+    assert 0 < len(modules(folder)) <= MOST_FILES
+    for path in modules(folder):
         for package, *inner in imports(path):
-            assert package != "topsc" or (inner and inner[0] in allowed), f"{path} imports topsc.{'.'.join(inner)}"
-            assert layer == "runtime" or package not in ("torch", "triton"), f"{path} imports {package}"
+            owners = [".".join(inner[:count]) for count in (2, 1) if ".".join(inner[:count]) in ORDER]
+            is_bare = ".".join(inner) in ORDER  # a package itself holds nothing
+            assert package != "topsc" or not owners or is_bare or owners[0] in allowed, f"{path} imports {inner}"
+            is_compiler = ORDER.index(folder) < ORDER.index("runtime")
+            assert not (is_compiler and package in ("torch", "triton")), f"{path} imports {package}"
+
+
+def test_every_folder_has_a_place_in_the_order():
+    assert {name.removeprefix("topsc.") for name in find_packages(ROOT / "src")} == {"topsc", *ORDER}
+
+
+def test_a_type_name_has_one_meaning():
+    """Syntax nodes and capture's terms may repeat a name, since they are written as `syntax.Slice`."""
+    paths = (path for folder in ORDER for path in modules(folder) if path.stem not in ("syntax", "terms"))
+    nodes = [node for path in paths for node in ast.parse(path.read_text(encoding="utf-8")).body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_")
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_importing_topsc_and_the_compiler_loads_neither_torch_nor_triton():

@@ -8,10 +8,10 @@ from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.ir import Expr
 from topsc.codegen.kernel.tiles import cast, filled, helper, infix, intrinsic, literal, prefix
 from topsc.codegen.lower.scalars import Apply, Literal
+from topsc.dsl.elementwise import ELEMENTWISE, operators
 from topsc.dsl.ir.dtypes import DType
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX = {op: sign for op, sign in operators().items() if op not in ("floordiv", "mod", "pow")}  # Triton's differ
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub": "xor"}
 _F8 = {DType.f8e4m3: (3, 7, 0x7E), DType.f8e5m2: (2, 15, 0x7C)}
 """The bits of the fraction, the bias of the exponent, and the code of what is too large."""
@@ -110,15 +110,11 @@ def applied(builder: FunctionBuilder, value: Apply, args: list[Expr]) -> Expr:
             return helper(function, x, strong(args[1], source))
         case "uniform":
             return helper("uniform", x, strong(args[1], source))
-        case "tanh" | "expm1":
-            return helper(f"{op}_f64" if source is DType.f64 else op, x)
-        case "log1p":
-            return helper(op, x)
-        case "exp" | "sigmoid" | "floor" if source is DType.f32:
-            return helper(op, x)
         case "quick_exp":
             return intrinsic("exp", x)
-    return intrinsic(op, x)
+    own = ELEMENTWISE[op].in_kernels[source is DType.f64] if op in ELEMENTWISE else None
+    operands = [strong(arg, source) for arg in args]
+    return helper(own, *operands) if own else intrinsic(op, *operands)
 
 
 def _one_strong(args: list[Expr], dtype: DType) -> list[Expr]:

@@ -31,7 +31,7 @@ from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predica
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Scalar, ordered
 from topsc.codegen.schedule.bodies import Access, Dim, Phase, Read, Total, Write
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number, evaluate
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number, evaluate
 from topsc.dsl.symbolic.sizes import Size
 from topsc.grammar.source import Span
 

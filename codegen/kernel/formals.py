@@ -11,7 +11,7 @@ from topsc.codegen.kernel.tiles import literal, name
 from topsc.codegen.lower.indices import Var
 from topsc.codegen.schedule.bodies import Dim
 from topsc.codegen.schedule.ir import Arguments, Group
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import Size
 
 FormalKind = Literal["pointer", "integer", "float", "block"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from topsc.codegen.lower.buffers import Buffer
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import Size
 
 

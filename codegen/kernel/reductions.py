@@ -8,7 +8,7 @@ from dataclasses import replace
 from topsc.codegen.kernel.arithmetic import converted, extreme, number
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.ir import Assignment, Expr, TileAxis
-from topsc.codegen.kernel.tiles import Axes, filled, helper, infix, intrinsic, literal, over, reshaped, widened
+from topsc.codegen.kernel.tiles import TileAxes, filled, helper, infix, intrinsic, literal, over, reshaped, widened
 from topsc.codegen.schedule.ir import STATES
 from topsc.dsl.ir.dtypes import DType
 
@@ -38,7 +38,7 @@ class Reducer:
             return value
         return intrinsic("where", live, value, number(self._identities()[0], self.carried))
 
-    def start(self, axes: Axes, depth: int) -> State:
+    def start(self, axes: TileAxes, depth: int) -> State:
         values = (literal(float(value) if self.carried is DType.f32 else value) for value in self._identities())
         tiles = (replace(filled(axes, value, self.carried), depth=depth) for value in values)
         return [self.builder.unpack([name], tile)[0] for name, tile in zip(self.names, tiles, strict=True)]
@@ -84,7 +84,7 @@ class Reducer:
         else:
             self.update(state, folded[0], None)
 
-    def fold(self, state: State, axes: Axes, stem: str = "") -> State:
+    def fold(self, state: State, axes: TileAxes, stem: str = "") -> State:
         """Reduces a state along axes of its tile."""
         names = [f"{stem or self.name}_{part}" for part in STATES.get(self.op, ())]
         for axis in reversed(axes):

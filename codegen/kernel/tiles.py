@@ -10,10 +10,10 @@ from functools import reduce
 from topsc.codegen.kernel.ir import Expr, TileAxis
 from topsc.dsl.ir.dtypes import DType
 
-Axes = tuple[TileAxis, ...]
+TileAxes = tuple[TileAxis, ...]
 
 
-def name(text: str, axes: Axes = (), depth: int = 0) -> Expr:
+def name(text: str, axes: TileAxes = (), depth: int = 0) -> Expr:
     return Expr("name", (), text, axes, depth)
 
 
@@ -33,16 +33,16 @@ def shape_of(axes: Iterable[TileAxis], *more: int) -> Expr:
     return listed([*(axis.length for axis in axes), *map(literal, more)])
 
 
-def _expanded(x: Expr, axes: Axes) -> Expr:
+def _expanded(x: Expr, axes: TileAxes) -> Expr:
     return Expr("expand", (x,), tuple(axis in x.axes for axis in axes), axes, x.depth)
 
 
-def over(x: Expr, axes: Axes) -> Expr:
+def over(x: Expr, axes: TileAxes) -> Expr:
     """The same value, ready to broadcast over more axes. Leading ones need no mention."""
     return x if len(x.axes) in (0, len(axes)) or axes[-len(x.axes) :] == x.axes else _expanded(x, axes)
 
 
-def axes_of(operands: Sequence[Expr]) -> Axes:
+def axes_of(operands: Sequence[Expr]) -> TileAxes:
     """Those of what is made from the operands. A lone tile keeps its order."""
     tiles = [x.axes for x in operands if x.axes]
     return tiles[0] if len(tiles) == 1 else tuple(sorted({axis for axes in tiles for axis in axes}))
@@ -88,16 +88,16 @@ def load(tensor: str, pointers: Expr, *mask_and_default: Expr) -> Expr:
     return elementwise("load", (pointers, *mask_and_default), tensor)
 
 
-def filled(axes: Axes, value: Expr, dtype: DType) -> Expr:
+def filled(axes: TileAxes, value: Expr, dtype: DType) -> Expr:
     return replace(intrinsic("full", shape_of(axes), value, type_of(dtype)), axes=axes)
 
 
-def reshaped(x: Expr, axes: Axes, *more: int) -> Expr:
+def reshaped(x: Expr, axes: TileAxes, *more: int) -> Expr:
     """`more` has the lengths of last axes that are about to be split off."""
     return Expr("intrinsic", (x, shape_of(axes, *more)), "reshape", axes, x.depth)
 
 
-def widened(x: Expr, axes: Axes) -> Expr:
+def widened(x: Expr, axes: TileAxes) -> Expr:
     """A value that really has these axes, where broadcasting would not give it them."""
     if x.axes == axes:
         return x
@@ -105,7 +105,7 @@ def widened(x: Expr, axes: Axes) -> Expr:
     return Expr("intrinsic", (ranked, shape_of(axes)), "broadcast_to", axes, x.depth)
 
 
-def permuted(x: Expr, axes: Axes) -> Expr:
+def permuted(x: Expr, axes: TileAxes) -> Expr:
     if x.axes == axes:
         return x
     return Expr("intrinsic", (x, listed(literal(x.axes.index(axis)) for axis in axes)), "permute", axes, x.depth)

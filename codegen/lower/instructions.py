@@ -8,7 +8,8 @@ from __future__ import annotations
 from topsc.dsl.ir.algebra import constant_under, neg
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Rounding
-from topsc.dsl.ir.rounding import rewritten, with_rounding
+from topsc.dsl.ir.rebuilding import rewritten
+from topsc.dsl.ir.rounding import with_rounding
 
 _EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
 """Quotients and roots of f64 are correctly rounded in any case."""

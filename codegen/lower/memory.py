@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.indices import Index, Place, Var, flatten
@@ -11,13 +12,13 @@ from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.ranges import row_major
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.facts import Facts
-from topsc.dsl.symbolic.sizes import ZERO, Size, Symbol, size
+from topsc.dsl.symbolic.sizes import ZERO, Size, size
 
 INTERLEAVES = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
 
 
 @dataclass(frozen=True)
-class Region:
+class Footprint:
     """The elements that an access visits. Accesses with equal keys agree once their `vars` are paired in order."""
 
     key: Hashable
@@ -34,9 +35,8 @@ class Memory:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.views: dict[Node, View] = {}
-        self._pinned: dict[Symbol, Size] = {}
         self._addresses: dict[tuple[Node, Place], Index] = {}
-        self._regions: dict[tuple[Node, Place, bool], Region] = {}
+        self._regions: dict[tuple[Node, Place, bool], Footprint] = {}
 
     def allocate(self, tensor: Node, name: str) -> Buffer:
         buffer = Buffer(name, held_as(tensor), tensor.shape, row_major(tensor.shape))
@@ -55,15 +55,12 @@ class Memory:
     def interleave(self, step: Size) -> int | None:
         """The step as a number, if it is one of `INTERLEAVES`."""
         number = self.facts.peek(step)
-        if number not in INTERLEAVES or not self.facts.equal(step, number):
-            return None
-        if (name := step.as_symbol) is not None:
-            self._pinned[name] = size(number)
-        return number
+        return number if number in INTERLEAVES and self.facts.equal(step, number) else None
 
-    def pinned(self, offset: Size) -> Size:
-        """An offset, with a number for each symbol that `interleave` has fixed."""
-        return offset.substitute(self._pinned) if self._pinned else offset
+    def pinned(self, offset: Size, step: Size) -> Size:
+        """An offset in an interleaving, with a number for a symbol that is its step."""
+        name, number = step.as_symbol, self.interleave(step)
+        return offset.substitute({name: size(number)}) if name and number else offset
 
     def lane(self, address: Index, among: Iterable[Var]) -> Var | None:
         """The variable along which an address runs through memory element by element, or in an interleaving."""
@@ -73,26 +70,26 @@ class Memory:
                 return var
         return next((var for var, step in steps.items() if self.interleave(step)), None)
 
-    def region(self, tensor: Node, place: Place, loose: bool = False) -> Region:
+    def region(self, tensor: Node, place: Place, loose: bool = False) -> Footprint:
         """With `loose`, the accesses of one interleaving, such as `x[0::2]` and `x[1::2]`, count as the same."""
         if (region := self._regions.get((tensor, place, loose))) is None:
             region = self._regions[tensor, place, loose] = self._region(tensor, place, loose)
         return region
 
-    def _region(self, tensor: Node, place: Place, loose: bool) -> Region:
+    def _region(self, tensor: Node, place: Place, loose: bool) -> Footprint:
         if not all(index.is_affine for index in place):
             variables = frozenset[Var]().union(*(index.vars for index in place))
-            return Region((tensor, place), tuple(sorted(variables, key=lambda var: var.name)))
+            return Footprint((tensor, place), tuple(sorted(variables, key=lambda var: var.name)))
         key: list[Hashable] = [tensor]
         order: list[Var] = []
         for index, extent, stride in zip(place, tensor.shape, self.strides(tensor), strict=True):
             terms = sorted(index.terms.items(), key=lambda item: item[1].terms)
             offset = index.offset
             if loose and stride == 1 and all(step != 1 for _, step in terms):
-                interleave = next(filter(None, map(self.interleave, [step for _, step in terms] or [extent])), None)
-                offset = self.pinned(offset) if interleave else offset
-                offset -= int(dict(offset.terms).get((), 0)) % (interleave or 1)
+                for step in islice(filter(self.interleave, [step for _, step in terms] or [extent]), 1):
+                    offset = self.pinned(offset, step)
+                    offset -= int(dict(offset.terms).get((), 0)) % self.facts.peek(step)
             variables_here = [var for var, _ in terms if isinstance(var, Var)]
             key.append((offset, tuple((index.terms[var], var.extent) for var in variables_here)))
             order += variables_here
-        return Region(tuple(key), tuple(order))
+        return Footprint(tuple(key), tuple(order))

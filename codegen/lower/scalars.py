@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from topsc.codegen.lower.indices import Index, Place, Predicate, Var
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Interned, Node
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 
 
 class Scalar(metaclass=Interned):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from topsc.dsl.ir.algebra import add, apply, broadcast, promote, reshape, sub, where, with_extent
+from topsc.dsl.ir.algebra import add, apply, broadcast, promote, reshape, sub, where
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Iota, Map, Node, Reduce, Scatter, Take
+from topsc.dsl.ir.graph import Broadcast, Iota, Map, Node, Reduce, Scatter, Take, with_extent
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size, product
 

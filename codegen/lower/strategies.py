@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import reduce
 
+from topsc.codegen.cost.model import has_too_many_segments, suits_one_program
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower import scatters
 from topsc.dsl.ir.algebra import apply
@@ -21,11 +22,10 @@ from topsc.dsl.ir.graph import (
     Scatter,
     Slice,
 )
-from topsc.dsl.ir.rounding import rewritten
+from topsc.dsl.ir.rebuilding import rewritten
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Size, product, size
 
-COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
 MOST_TERMS = 4  # a reduction of so few is written out
 _PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
@@ -73,17 +73,15 @@ def _joined(node: Reduce, is_private: Callable[[Node], bool]) -> Reduce:
 
 
 def _is_long_row(node: Node, target: Target) -> bool:
-    return isinstance(node, Concat) and len(node.parts) > target.branches and node.axis == len(node.shape) - 1
+    return (
+        isinstance(node, Concat) and node.axis == len(node.shape) - 1 and has_too_many_segments(len(node.parts), target)
+    )
 
 
 def _stays_in_registers(node: Reduce, facts: Facts, target: Target) -> bool:
-    """A reduction down columns takes many side by side, and is split across programs if there are too few."""
     count = product(node.x.shape[axis] for axis in node.axes)
-    if not facts.at_most(count, target.row):
-        return False
-    along_rows = all(extent == 1 for extent in node.shape[node.axes[-1] :]) if node.axes else True
-    plenty = COLUMNS * target.processors
-    return along_rows or facts.at_most(count * COLUMNS, 4 * target.row) or facts.at_most(plenty, product(node.shape))
+    neighbours = product(node.shape[node.axes[-1] :]) if node.axes else ONE
+    return facts.at_most(count, target.row) and suits_one_program(product(node.shape), count, neighbours, facts, target)
 
 
 def broadcast_back(nodes: list[Node]) -> set[Node]:

@@ -15,8 +15,8 @@ from topsc.codegen.lower.scalars import Apply, Scalar
 from topsc.codegen.schedule.bodies import Body, Dim, Task
 from topsc.codegen.schedule.ir import PARTS, Arguments, Group
 from topsc.codegen.schedule.tiling import Tiling
+from topsc.dsl.elementwise import ELEMENTWISE, ops_that
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import FLOAT_ONLY
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Size, maximum, minimum, product, size, total
 
@@ -26,9 +26,10 @@ PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unl
 SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, whether 16, 24, 32 or 48 fit at a time
 MOST_WARPS = 16
 LONG_BODY = 300  # operations for each element
-_KEPT = ("sigmoid", "tanh", "erf")  # too costly to work out again in a later stage
+_KEPT = ops_that(lambda row: row.is_kept)
+_FUNCTIONS = ops_that(lambda row: row.takes == "floats")
 _F64_FUNCTION = 100
-_LENGTHS = {"sin": 20, "cos": 20, "pow": 8, "pow_rn": 40, "div_rn": 4, "tanh": 4, "erf": 4}
+_LENGTHS = {op: row.length for op, row in ELEMENTWISE.items()} | {"pow_rn": 40, "div_rn": 4}
 
 
 def _power_of_two(number: int) -> int:
@@ -39,7 +40,7 @@ def _length(value: Scalar) -> int:
     """About how many operations it takes. A chip has no instruction for a function of an f64."""
     if not isinstance(value, Apply):
         return 1
-    return _F64_FUNCTION if value.dtype is DType.f64 and value.op in FLOAT_ONLY else _LENGTHS.get(value.op, 1)
+    return _F64_FUNCTION if value.dtype is DType.f64 and value.op in _FUNCTIONS else _LENGTHS.get(value.op, 1)
 
 
 class Tiler:

@@ -23,7 +23,7 @@ class Dim(metaclass=Interned):
 
 
 class Read(Scalar):
-    """A load from the tensor in `slot`. With `interleave` above 1, that many neighbours at once, for a `Phase` to pick from."""
+    """A load from the tensor in `slot`. It takes `interleave` neighbours at once, for a `Phase` to pick from."""
 
     slot: int
     address: Index

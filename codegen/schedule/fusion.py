@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
+from topsc.codegen.cost.model import COLUMNS, has_too_many_segments, suits_one_program
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.indices import Place, Var
 from topsc.codegen.lower.materialize import MOST_STEPS
-from topsc.codegen.lower.memory import Region
+from topsc.codegen.lower.memory import Footprint
 from topsc.codegen.lower.pieces import Cutter, Piece, Segment, major, volume
 from topsc.codegen.lower.scalars import Load, Scalar, ordered
-from topsc.codegen.lower.strategies import COLUMNS
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.symbolic.sizes import ONE, Size, minimum, total
+from topsc.dsl.symbolic.sizes import ONE, Size, total
 
 MOST_MEMBERS = 32
 SHORT_LOOP = 16  # a broadcast axis up to this long is a loop of stores
@@ -106,13 +106,13 @@ class Fuser:
         waiting = {piece for piece in first + middle + last if not self._place(piece)}
         return [piece for piece in pieces if piece in waiting]
 
-    def _region(self, load: Load) -> Region:
+    def _region(self, load: Load) -> Footprint:
         return self.memory.region(load.tensor, load.place)
 
     def _needs(self, piece: Piece, segment: Segment) -> list[Load]:
         return [load for load in piece.loads(segment) if load.tensor not in self.available]
 
-    def _shared(self, piece: Piece, segment: Segment) -> list[Region]:
+    def _shared(self, piece: Piece, segment: Segment) -> list[Footprint]:
         """What another piece may have in common with this one: data loads, and the interleaving that it stores into."""
         loads = [load for load in major(segment.value.loads) if load.vars and load.tensor in self.available]
         regions = [self.memory.region(load.tensor, load.place, loose=True) for load in loads]
@@ -125,15 +125,13 @@ class Fuser:
         return next(filter(None, (self.memory.lane(address, piece.axes + segment.axes) for address in addresses)), None)
 
     def _suits_one_program(self, outer: Iterable[Var], row: Size, lane: Var | None) -> bool:
-        """Whether a program can take a whole row: it is short, or there are rows enough to fill the chip."""
         outer = tuple(outer)
-        lanes = minimum(lane.extent, COLUMNS) if lane is not None and lane in outer else ONE
-        short = self.facts.at_most(row * lanes, 4 * self.target.row)
-        return short or self.facts.at_most(lanes * self.target.processors, volume(outer))
+        neighbours = lane.extent if lane is not None and lane in outer else ONE
+        return suits_one_program(volume(outer), row, neighbours, self.facts, self.target)
 
     def _is_local(self, piece: Piece) -> bool:
         """Whether a reduction can be done with no partial results."""
-        if len(piece.segments) > self.target.branches:
+        if has_too_many_segments(len(piece.segments), self.target):
             return False
         row = total(volume(segment.axes) for segment in piece.segments)
         local = piece.finishing or (self.facts.general and bool(piece.axes))  # a total would get one program

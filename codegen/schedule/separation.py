@@ -132,7 +132,7 @@ class _Separator:
         alike: dict[Hashable, dict[Size, Load | Piece]] = {}
         for access, tensor, predicate in accesses:
             address = self._address(access)
-            alike.setdefault((tensor, Index(address.terms), predicate), {})[self.memory.pinned(address.offset)] = access
+            alike.setdefault((tensor, Index(address.terms), predicate), {})[address.offset] = access
         runs = []
         for offsets in alike.values():
             first = next(iter(offsets.values()))
@@ -140,8 +140,9 @@ class _Separator:
             lane = self.memory.lane(address, self.loops.lanes) if len(offsets) > 1 else None
             interleave = self.memory.interleave(address.step(lane)) if lane else None
             inside = [inner for term in address.terms for inner in term.indices] + [t.index for t in first.predicate]
-            if not interleave or address.lookups or any(lane in index.vars for index in inside):
+            if not (lane and interleave) or address.lookups or any(lane in index.vars for index in inside):
                 continue
+            offsets = {self.memory.pinned(offset, address.step(lane)): each for offset, each in offsets.items()}
             for offset in sorted(offsets, key=lambda offset: dict(offset.terms).get((), 0)):
                 if all(offset + way in offsets for way in range(interleave)):
                     runs.append([offsets.pop(offset + way) for way in range(interleave)])

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from topsc.dsl.builtins.table import AnyDType, Operand, builtin, register
+from topsc.dsl.elementwise import ops_that
+from topsc.dsl.ir import algebra
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import FLOAT_ONLY, Iota, Map, Node
+from topsc.dsl.ir.graph import Iota, Map, Node
 from topsc.dsl.semantics import nodes, operators, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.promotion import finite_range, scalar_dtype
 from topsc.dsl.semantics.values import Mistake, OpenDType, RealRelation, Value
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import Size, product
 
 
@@ -29,7 +31,7 @@ def _operator(op: str) -> Callable[..., Value]:
     return apply
 
 
-for _name in sorted(FLOAT_ONLY - {"div"} | {"abs", "sign", "floor", "detach"}):
+for _name in sorted(ops_that(lambda row: row.operands == 1 and not row.sign) | {"detach"}):
     register(_name, _function(_name))
 for _name, _op in (("maximum", "maximum"), ("minimum", "minimum"), ("xor", "^")):
     register(_name, _operator(_op))
@@ -65,7 +67,7 @@ def promote(context: Context, x: Operand, dtype: AnyDType) -> Node:
     """Changes the dtype without rounding."""
     if isinstance(x, Node) and isinstance(dtype, DType) and x.dtype.is_float and not dtype.is_float:
         context.refuse_dtype([x], Mistake(f"{x.dtype} cannot be promoted to {dtype}", "use cast"), dtype)
-    return _typed(context, dtype, lambda t: nodes.promote(x, t) if isinstance(x, Node) else nodes.constant(x, t))
+    return _typed(context, dtype, lambda t: algebra.promote(x, t) if isinstance(x, Node) else nodes.constant(x, t))
 
 
 @builtin

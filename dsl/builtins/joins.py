@@ -8,7 +8,8 @@ from functools import partial
 from topsc.dsl.builtins.lists import as_ints
 from topsc.dsl.builtins.moves import inferred_position
 from topsc.dsl.builtins.table import builtin, convert, register
-from topsc.dsl.ir.graph import Concat, Node
+from topsc.dsl.ir.algebra import promote
+from topsc.dsl.ir.graph import Concat, Node, with_extent
 from topsc.dsl.semantics import equating, nodes, operators, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import Mistake, Undecided, UnknownList, Value, count, is_integer, too_large
@@ -82,9 +83,9 @@ def concat(
 ) -> Node:
     parts, along = _parts(context, xs, axis, add_axis, order)
     if isinstance(xs, UnknownList):
-        return context.placeholder(parts[0], nodes.replaced(parts[0].shape, along, context.stand_in()))
+        return context.placeholder(parts[0], with_extent(parts[0].shape, along, context.stand_in()))
     dtype = operators.common_dtype(context, parts)
-    joined = nodes.join([nodes.promote(part, dtype) for part in parts], along)
+    joined = nodes.join([promote(part, dtype) for part in parts], along)
     scalars.bounded(context, joined.shape[along])
     if isinstance(joined, Concat) and len(parts) > 1:
         context.parts[joined] = sum(context.parts.get(p, 1) if getattr(p, "axis", None) == along else 1 for p in parts)
@@ -168,7 +169,7 @@ def split(
             return _unknown_parts(context, x, along, add_axis)
         extents = [_equal_part(context, x, along, number, add_axis)] * number
     pieces = _cut(x, along, extents)
-    return [nodes.reshape(piece, nodes.replaced(x.shape, along)) for piece in pieces] if add_axis else pieces
+    return [nodes.reshape(piece, with_extent(x.shape, along)) for piece in pieces] if add_axis else pieces
 
 
 def _not_one(context: Context, extent: Size) -> Mistake:
@@ -176,7 +177,7 @@ def _not_one(context: Context, extent: Size) -> Mistake:
 
 
 def _unknown_parts(context: Context, x: Node, axis: int, add_axis: bool = False) -> UnknownList:
-    return UnknownList(context.placeholder(x, nodes.replaced(x.shape, axis, *[context.stand_in()] * (not add_axis))))
+    return UnknownList(context.placeholder(x, with_extent(x.shape, axis, *[context.stand_in()] * (not add_axis))))
 
 
 def _part_count(context: Context, parts: Size | None, names_on_left: int | None, whole: Size | None = None) -> int:

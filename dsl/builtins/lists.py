@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from topsc.dsl.builtins.table import Axes, builtin, convert
+from topsc.dsl.builtins.table import AxisNumbers, builtin, convert
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.operators import limit_length
@@ -54,7 +54,7 @@ def shape(context: Context, x: Node) -> Ints:
 
 
 @builtin
-def reduced_shape(context: Context, x: Value, axis: Axes | None = None) -> Ints:
+def reduced_shape(context: Context, x: Value, axis: AxisNumbers | None = None) -> Ints:
     """The shape with 1 on each of the axes, which may repeat."""
     if is_tensor(x):
         tensor = convert(context, "Node", x, "x")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from functools import partial
 
-from topsc.dsl.builtins.table import Axes, Operand, builtin, convert
+from topsc.dsl.builtins.table import AxisNumbers, Operand, builtin, convert
+from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take
+from topsc.dsl.ir.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take, with_extent
 from topsc.dsl.semantics import equating, nodes, operators, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import Mistake, Placed, Undecided, Value, too_large
@@ -62,7 +63,7 @@ def reshape(context: Context, x: Node, shape: list[Size]) -> Node:
         return nodes.reshape(x, shape)
     context.require(at_most(1, want), "reshape can infer the size", explain)
     inferred = equating.divide(context, have, want, "reshape can infer the size", explain)
-    return nodes.reshape(x, nodes.replaced(tuple(shape), rest, inferred))
+    return nodes.reshape(x, with_extent(tuple(shape), rest, inferred))
 
 
 def _permutation(context: Context, x: Node, axes: list[int], argument: str) -> tuple[int, ...]:
@@ -87,7 +88,7 @@ def transpose(context: Context, x: Node, a: int, b: int) -> Node:
 
 
 @builtin
-def squeeze(context: Context, x: Node, axis: Axes) -> Node:
+def squeeze(context: Context, x: Node, axis: AxisNumbers) -> Node:
     """An axis whose size is not 1 is an error, since a rank never depends on a size."""
 
     def explain(a: int) -> Mistake:
@@ -134,14 +135,14 @@ def broadcast(context: Context, x: Node, shape: list[Size]) -> Node:
 
 
 @builtin
-def flip(context: Context, x: Node, axis: Axes) -> Node:
+def flip(context: Context, x: Node, axis: AxisNumbers) -> Node:
     for a in context.axes(axis, x):
         x = nodes.cut(x, a, x.shape[a] - 1, x.shape[a], -1)
     return x
 
 
 @builtin
-def roll(context: Context, x: Node, shift: Value, axis: Axes) -> Node:
+def roll(context: Context, x: Node, shift: Value, axis: AxisNumbers) -> Node:
     shifts = convert(context, "list[Size]", shift if isinstance(shift, list | tuple) else [shift], "roll's shift")
     if len(shifts) != len(axis):
         raise Mistake(f"roll needs one shift for each axis, but got {len(shifts)} for {len(axis)}", argument="shift")
@@ -167,7 +168,7 @@ def pad(context: Context, x: Node, before: Size, after: Size, axis: int, value: 
     )
 
     def filling(width: Size) -> Node:
-        shape = nodes.replaced(x.shape, along, width)
+        shape = with_extent(x.shape, along, width)
         if not isinstance(value, Node):
             return nodes.constant(value, x.dtype, shape)
         if value.shape:
@@ -187,9 +188,9 @@ def _repeat(context: Context, x: Node, n: Size, axis: int, inner: bool) -> Node:
     if n == 1:
         return x
     repeated = nodes.expand(
-        nodes.unsqueeze(x, along + inner), nodes.replaced(x.shape, along, *((whole, n) if inner else (n, whole)))
+        nodes.unsqueeze(x, along + inner), with_extent(x.shape, along, *((whole, n) if inner else (n, whole)))
     )
-    return nodes.reshape(repeated, nodes.replaced(x.shape, along, _element_count(context, [whole, n])))
+    return nodes.reshape(repeated, with_extent(x.shape, along, _element_count(context, [whole, n])))
 
 
 @builtin
@@ -206,15 +207,15 @@ def _as_index(context: Context, index: Node) -> Node:
     if not index.dtype.is_integer:
         message = f"an index must hold integers, but {context.name(index, 'this one')} is {index.dtype}"
         context.refuse_dtype([index], Mistake(message, argument="index"), DType.i64)
-    return nodes.promote(index, DType.i64)
+    return promote(index, DType.i64)
 
 
 @builtin
 def take(context: Context, x: Node, index: Node, axis: int = 0) -> Node:
     along, length = context.axis(axis, x), _element_count(context, list(index.shape))
-    line = nodes.reshape(_as_index(context, index), nodes.replaced((ONE,) * len(x.shape), along, length))
-    taken = Take(x, nodes.expand(line, nodes.replaced(x.shape, along, length)), along)
-    return nodes.reshape(taken, nodes.replaced(x.shape, along, *index.shape))
+    line = nodes.reshape(_as_index(context, index), with_extent((ONE,) * len(x.shape), along, length))
+    taken = Take(x, nodes.expand(line, with_extent(x.shape, along, length)), along)
+    return nodes.reshape(taken, with_extent(x.shape, along, *index.shape))
 
 
 @builtin
@@ -234,7 +235,7 @@ def take_along(context: Context, x: Node, index: Node, axis: int) -> Node:
     )
 
     def widen(node: Node) -> Node:
-        target = nodes.replaced(shape, along, node.shape[along])
+        target = with_extent(shape, along, node.shape[along])
         return operators.conform(operators.spread_over(context, node, target), node.dtype, target)
 
     return Take(widen(x), widen(_as_index(context, index)), along)

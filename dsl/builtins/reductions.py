@@ -6,17 +6,18 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from topsc.dsl.builtins.table import Axes, builtin, convert, register
+from topsc.dsl.builtins.table import AxisNumbers, builtin, convert, register
+from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Map, Node, Reduce
 from topsc.dsl.semantics import nodes, operators, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import UNKNOWN, Mistake, UnknownList, Value, is_integer, is_number, plain
 from topsc.dsl.symbolic.facts import at_most
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Size, extreme_of, product, total
 
-Rule = Callable[[Context, Node, tuple[int, ...]], Node]
+ReductionRule = Callable[[Context, Node, tuple[int, ...]], Node]
 """Reduces a tensor over checked axes, which it keeps with size 1."""
 
 _ON_LISTS = {"sum": ("+", 0), "prod": ("*", 1), "max": ("maximum", None), "min": ("minimum", None)}
@@ -46,7 +47,7 @@ def _need_elements(context: Context, x: Node, axes: tuple[int, ...], name: str) 
 
 
 def _accumulate(op: str, context: Context, x: Node, axes: tuple[int, ...]) -> Node:
-    return _reduce(op, x if x.dtype.is_float else nodes.promote(x, DType.i64), axes)
+    return _reduce(op, x if x.dtype.is_float else promote(x, DType.i64), axes)
 
 
 def _extreme(op: str, context: Context, x: Node, axes: tuple[int, ...]) -> Node:
@@ -56,7 +57,7 @@ def _extreme(op: str, context: Context, x: Node, axes: tuple[int, ...]) -> Node:
 
 def _logical(op: str, context: Context, x: Node, axes: tuple[int, ...]) -> Node:
     found = _reduce(op, x if x.dtype is DType.bool else operators.binary(context, "!=", x, 0), axes)
-    return nodes.promote(found, DType.u8) if x.dtype is DType.u8 else found
+    return promote(found, DType.u8) if x.dtype is DType.u8 else found
 
 
 def _mean(context: Context, x: Node, axes: tuple[int, ...]) -> Node:
@@ -102,7 +103,7 @@ def _position_of(op: str, context: Context, x: Node, axes: tuple[int, ...]) -> N
     return _reduce("min", operators.where(context, found, places, _count(x, axes)), axes)
 
 
-def _apply(context: Context, rule: Rule, x: Node, axis: list[int] | None, keepdims: bool) -> Node:
+def _apply(context: Context, rule: ReductionRule, x: Node, axis: list[int] | None, keepdims: bool) -> Node:
     axes = tuple(range(len(x.shape))) if axis is None else context.axes(axis, x)
     kept = rule(context, x, axes)
     return kept if keepdims else nodes.reshape(kept, [n for a, n in enumerate(kept.shape) if a not in axes])
@@ -122,7 +123,7 @@ def _of_list(context: Context, name: str, items: Value) -> Value:
     return reduce(partial(operators.binary, context, op), items) if items else empty
 
 
-def _reduction(name: str, rule: Rule) -> Callable[..., Value]:
+def _reduction(name: str, rule: ReductionRule) -> Callable[..., Value]:
     def apply(context: Context, x: Value, axis: Value = None, keepdims: bool = False) -> Value:
         if name in _ON_LISTS and isinstance(x, list | tuple | UnknownList) and axis is None:
             return _of_list(context, name, x)
@@ -135,7 +136,7 @@ def _reduction(name: str, rule: Rule) -> Callable[..., Value]:
         try:
             tensor = convert(context, "Node", x, f"{name}'s x")
             argument = "axis"
-            axes = convert(context, "Axes | None", axis, f"{name}'s axis")
+            axes = convert(context, "AxisNumbers | None", axis, f"{name}'s axis")
         except Mistake as mistake:
             mistake.argument = argument
             if name in ("max", "min") and axis is not None:
@@ -146,7 +147,7 @@ def _reduction(name: str, rule: Rule) -> Callable[..., Value]:
     return apply
 
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, ReductionRule] = {
     "sum": partial(_accumulate, "sum"),
     "prod": partial(_accumulate, "prod"),
     "max": partial(_extreme, "max"),
@@ -165,7 +166,9 @@ for _name, _rule in _RULES.items():
 
 
 @builtin
-def var(context: Context, x: Node, axis: Axes | None = None, keepdims: bool = False, correction: Number = 1) -> Node:
+def var(
+    context: Context, x: Node, axis: AxisNumbers | None = None, keepdims: bool = False, correction: Number = 1
+) -> Node:
     def rule(context: Context, x: Node, axes: tuple[int, ...]) -> Node:
         _need_floats(context, x, "var")
         spread = Reduce("var", x, axes) if axes else Map("sub", (x, x), x.dtype)

@@ -7,7 +7,7 @@
 | `Size` | an integer that stays symbolic |
 | `Operand` | a tensor or a number |
 | `AnyDType` | a dtype |
-| `Axes` | one `int` or a list of them, as a list |
+| `AxisNumbers` | one `int` or a list of them, as a list |
 | `list[...]`, `... \\| None` | a list of those; also None |
 | `Value` | anything, unchecked |
 
@@ -40,12 +40,12 @@ from topsc.dsl.semantics.values import (
     kind_of,
 )
 from topsc.dsl.symbolic.facts import Relation
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import size
 
 Operand = Node | Number
 AnyDType = DType | OpenDType
-Axes = list[int]
+AxisNumbers = list[int]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _KINDS: dict[str, tuple[str, Callable[[Value], bool], Callable[[Context, Value], Value]]] = {
@@ -69,7 +69,7 @@ def convert(context: Context, kind: str, value: Value, what: str) -> Value:
         return None if value is None else convert(context, kind.removesuffix(" | None"), value, what)
     if kind == "Value":
         return value
-    if kind == "Axes":
+    if kind == "AxisNumbers":
         if isinstance(value, list | tuple | UnknownList):
             return convert(context, "list[int]", value, what)
         return [convert(context, "int", value, what)]

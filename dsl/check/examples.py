@@ -14,7 +14,7 @@ from typing import Any
 from topsc.dsl.check.binding import TensorType
 from topsc.dsl.check.instance import Instance
 from topsc.dsl.check.signature import Parameter, Signature
-from topsc.dsl.check.static import Report
+from topsc.dsl.check.static import Findings
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics import hints
 from topsc.dsl.semantics.promotion import DTYPE_NAMES
@@ -37,7 +37,7 @@ class _Draft:
     """One choice of ranks, lengths and dtypes, with numbers that can still change. The first is typical."""
 
     def __init__(
-        self, signature: Signature, given: Mapping[str, Any], dtype: DType, large: bool, report: Report, attempt: int
+        self, signature: Signature, given: Mapping[str, Any], dtype: DType, large: bool, report: Findings, attempt: int
     ) -> None:
         self.signature, self.given, self.dtype, self.large, self.attempt = signature, given, dtype, large, attempt
         self.wanted = report.wanted_dtypes
@@ -247,7 +247,7 @@ def search(
     given: Mapping[str, Any],
     dtype: DType,
     large: bool,
-    report: Report,
+    report: Findings,
 ) -> dict[str, Any]:
     for name, value in given.items():
         if name not in signature.names and name != "..." and "_size" not in name:

@@ -17,7 +17,7 @@ from topsc.dsl.symbolic.sizes import Opaque, Size, atom
 
 _MOST_CONDITIONS, _MOST_CASES, _MOST_ROWS = 40, 16, 200  # beyond these, a condition is shown
 
-Choice = list[list[Size]]
+Assumed = list[list[Size]]
 """Cases, of which at least one holds. In a case, each size is at least 0."""
 
 
@@ -58,12 +58,12 @@ def _congruent(value: Size, divisor: Size) -> Size:
     return value
 
 
-def _choice(relation: Relation) -> Choice:
+def _choice(relation: Relation) -> Assumed:
     gap = relation.right - relation.left
     return {"<=": [[gap]], "==": [[gap, -gap]], "!=": [[gap - 1], [-gap - 1]]}[relation.op]
 
 
-def _definitions(rows: list[Size]) -> Iterator[Choice]:
+def _definitions(rows: list[Size]) -> Iterator[Assumed]:
     seen: set[Opaque] = set()
     for row in rows:
         for factor in row.atoms():
@@ -74,7 +74,7 @@ def _definitions(rows: list[Size]) -> Iterator[Choice]:
                 yield choice
 
 
-def _definition(factor: Opaque) -> Choice:
+def _definition(factor: Opaque) -> Assumed:
     value, a, b = atom(factor), factor.args[0], factor.args[-1]
     if factor.op == "group":
         return [[value - a, a - value]]

@@ -41,7 +41,7 @@ from topsc.dsl.semantics.values import (
     is_tensor,
     kind_of,
 )
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import ONE, Size, Values, symbol
 from topsc.grammar import syntax
 

@@ -17,7 +17,7 @@ from topsc.dsl.symbolic.sizes import ONE, ZERO, Size, Symbol, size, symbol
 from topsc.grammar import limits, syntax
 from topsc.grammar.source import Span
 
-Kind = Literal["tensor", "list", "int", "ints", "float", "bool", "dtype", "str"]
+ParameterKind = Literal["tensor", "list", "int", "ints", "float", "bool", "dtype", "str"]
 _KINDS = ("tensor", "list", "int", "ints", "float", "bool", "dtype", "str")
 _LIKE_A_DTYPE = re.compile(r"(b?fp?|b?float|u?int|[iu]|complex)\d{1,3}(e\d.*|_.*)?")
 _DEFAULTS: dict[str, tuple[type, ...]] = {
@@ -89,7 +89,7 @@ class Parameter:
     """A parameter, or a declared result. `default` is plain data. `dtype` is a DType, or a name such as "T"."""
 
     name: str
-    kind: Kind
+    kind: ParameterKind
     has_default: bool = False
     default: Any = None
     pattern: Pattern | None = field(default=None, repr=False)
@@ -242,7 +242,7 @@ def _parameter(written: syntax.Parameter, constant: Callable[[syntax.Expression]
     return Parameter(written.name, kind, written.default is not None, default, pattern, dtype, written.span)
 
 
-def _type(node: syntax.Expression) -> tuple[Kind, Pattern | None, DType | str | None]:
+def _type(node: syntax.Expression) -> tuple[ParameterKind, Pattern | None, DType | str | None]:
     hint: str | None
     match node:
         case syntax.Parentheses():

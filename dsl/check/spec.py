@@ -46,7 +46,7 @@ class Spec:
     """One checked op. It is pickled and copied by way of its module's text."""
 
     def __init__(
-        self, definition: Definition, report: static.Report, module: Module, settings: Settings = USUAL
+        self, definition: Definition, report: static.Findings, module: Module, settings: Settings = USUAL
     ) -> None:
         self.definition, self.module, self._report = definition, module, report
         self.name, self.doc, self.span = definition.name, definition.op.doc, definition.op.span
@@ -66,7 +66,7 @@ class Spec:
         return f"<op {self.signature}>"
 
     @cached_property
-    def _at_another_rank(self) -> static.Report:
+    def _at_another_rank(self) -> static.Findings:
         """What differs between two lengths of `...` depends on the call, so it is not reported."""
         if self.definition.signature.has_ellipsis:
             report = static.check_at_rank(self.definition, self._report.rank + 1)

@@ -28,7 +28,7 @@ from topsc.dsl.semantics.values import (
     kind_of,
 )
 from topsc.dsl.symbolic.facts import Relation
-from topsc.dsl.symbolic.reals import FloatSymbol
+from topsc.dsl.symbolic.host_floats import FloatSymbol
 from topsc.dsl.symbolic.sizes import Size, symbol
 from topsc.grammar import limits, syntax
 from topsc.grammar.source import Span
@@ -37,7 +37,7 @@ _ELLIPSIS_RANKS = (2, 1, 3, 4)
 
 
 @dataclass(frozen=True)
-class Report:
+class Findings:
     """What checking with `rank` axes for `...` found. `wanted_dtypes` are those that some parameters need."""
 
     rank: int
@@ -59,7 +59,7 @@ def within_the_stack(span: Span) -> Iterator[None]:
         raise Mistake(message, span=span, fatal=True) from None
 
 
-def check(definition: Definition, steps: int) -> Report:
+def check(definition: Definition, steps: int) -> Findings:
     """An op is sound if it is so for some length of `...`; the others are refused when they are called.
 
     `steps` have been spent on the file's other ops.
@@ -74,7 +74,7 @@ def check(definition: Definition, steps: int) -> Report:
     return first
 
 
-def check_at_rank(definition: Definition, rank: int, steps: int = 0) -> Report:
+def check_at_rank(definition: Definition, rank: int, steps: int = 0) -> Findings:
     context, value = Context(), UNKNOWN
     context.steps = steps
     mistakes: list[Mistake] = []
@@ -92,7 +92,7 @@ def check_at_rank(definition: Definition, rank: int, steps: int = 0) -> Report:
         if not (isinstance(test, Relation) and (test.left.symbols() | test.right.symbols()) & hidden)
     )
     result = "" if mistakes else _type_text(context, value)
-    return Report(rank, mistakes, result, conditions, tuple(context.deferred), context.wanted_dtypes, context.steps)
+    return Findings(rank, mistakes, result, conditions, tuple(context.deferred), context.wanted_dtypes, context.steps)
 
 
 def _scope(context: Context, definition: Definition, rank: int) -> Scope:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import COMPARISONS, Broadcast, Constant, Map, Node, Reshape, topological
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.ir.graph import Broadcast, Constant, Map, Node, Reshape, topological
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size
 
 
@@ -16,10 +17,6 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 def broadcast(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else Broadcast(x, shape)
-
-
-def with_extent(shape: Shape, axis: int, *extents: Size) -> Shape:
-    return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
 def full(shape: Shape, value: Number, dtype: DType) -> Node:

@@ -1,7 +1,7 @@
 """The tensor graph: a dozen primitives, interned so that equal subexpressions are one object.
 
-Each primitive's shape rule is here. Search for its name to find its other rules: the gradient in `dsl/transforms/derivatives.py`,
-the index map in `codegen/lower/lowering.py` and the PyTorch meaning in `runtime/launch/evaluate.py`.
+Each primitive's shape rule is here, and its other rules are in `dsl/primitives/`. Its index map is in
+`codegen/lower/lowering.py`, and its meaning in PyTorch in `runtime/launch/evaluate.py`.
 
 Constructors check nothing: two shapes that a condition of the op makes equal may differ in form. A node's `dtype` is
 the one that PyTorch would give it, but a float value is carried in `dtype.wide`, and is rounded only by `cast` and
@@ -19,22 +19,16 @@ from typing import Any, ClassVar, dataclass_transform
 from weakref import WeakValueDictionary
 
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size, running_sums
 from topsc.grammar.source import Span
 
-ARITHMETIC = frozenset(
-    ["add", "sub", "mul", "floordiv", "mod", "pow", "neg", "abs", "sign", "floor", "maximum", "minimum"]
-)
-"""Operands and result share one dtype, float or integer. `floordiv` and `mod` round as Python's do."""
-FLOAT_ONLY = frozenset(["div", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"])
-COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-"""Operands share one dtype; the result is bool."""
-BITWISE = frozenset(["and", "or", "xor", "not"])
-"""On bools or integers."""
 OTHER_MAPS = frozenset(["where", "cast", "promote", "detach", "uniform"])
-"""`where(bool, a, b)`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the carried value,
-as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in [0, 1)."""
+"""The ops of a `Map` beside those of `dsl/elementwise.py`.
+
+`where(bool, a, b)`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the carried value,
+as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in [0, 1).
+"""
 
 REDUCTIONS = frozenset(["sum", "prod", "max", "min", "var", "sumexp"])
 """`max` and `min` keep NaN, and are `any` and `all` on bools, where nothing gives false and true. `var` divides by the
@@ -102,8 +96,8 @@ class Node(metaclass=Interned):
         return f"<{getattr(self, 'op', type(self).__name__)} {self.dtype}{list(self.shape)}>"
 
 
-def _with(shape: Shape, axis: int, extent: Size) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
+def with_extent(shape: Shape, axis: int, *extents: Size) -> Shape:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
 def reduced_shape(shape: Shape, axes: Iterable[int]) -> Shape:
@@ -188,7 +182,7 @@ class Slice(Node):
     step: Size
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
-        return (self.x,), _with(self.x.shape, self.axis, self.extent), self.x.dtype
+        return (self.x,), with_extent(self.x.shape, self.axis, self.extent), self.x.dtype
 
 
 class Pad(Node):
@@ -201,7 +195,7 @@ class Pad(Node):
     step: Size
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
-        return (self.x,), _with(self.x.shape, self.axis, self.extent), self.x.dtype
+        return (self.x,), with_extent(self.x.shape, self.axis, self.extent), self.x.dtype
 
 
 class Concat(Node):
@@ -213,7 +207,7 @@ class Concat(Node):
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
         self.offsets: list[Size]
         self.__dict__["offsets"] = running_sums(part.shape[self.axis] for part in self.parts)
-        return self.parts, _with(self.parts[0].shape, self.axis, self.offsets[-1]), self.parts[0].dtype
+        return self.parts, with_extent(self.parts[0].shape, self.axis, self.offsets[-1]), self.parts[0].dtype
 
 
 class Reduce(Node):
@@ -247,7 +241,7 @@ class Scatter(Node):
     extent: Size
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
-        return (self.x, self.index), _with(self.x.shape, self.axis, self.extent), self.x.dtype
+        return (self.x, self.index), with_extent(self.x.shape, self.axis, self.extent), self.x.dtype
 
 
 def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import keyword
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from topsc.dsl.ir.graph import Graph, Input, Node, Output
-from topsc.dsl.ir.phrases import Operand, Phrase, Phrases
+from topsc.dsl.ir.print_nodes import Phrase, Phrases, Quoted
 from topsc.dsl.symbolic.sizes import Opaque, Size
 from topsc.dsl.text.names import unused_name
 from topsc.dsl.text.precedence import ATOM
+from topsc.dsl.text.wrap import INDENT, WIDTH, laid_out
 
-_WIDTH = 120
 _LONGEST_INLINED = 72
 _RESERVED = {"op", "require", "true", "false", "inf", "nan", "tensor", "list", "int", "ints", "float", "dtype", "_"}
 
 
 @dataclass(frozen=True)
-class Listing:
+class GraphListing:
     """An op's text. `tensors` names the parameter for each of the graph's inputs, and `numbers` maps each `int` and
     `float` parameter to the symbol whose value it takes."""
 
@@ -36,7 +35,7 @@ def to_tops(graph: Graph, defaults: Mapping[str, float] | None = None) -> str:
     return listing(graph, defaults).text
 
 
-def listing(graph: Graph, defaults: Mapping[str, float] | None = None) -> Listing:
+def listing(graph: Graph, defaults: Mapping[str, float] | None = None) -> GraphListing:
     # A name hides the builtin that is spelled alike, so a first draft finds the builtins that the text calls.
     draft = _Printer(graph, set())
     draft.body()
@@ -61,7 +60,7 @@ class _Printer:
     def fresh(self, name: str) -> str:
         return unused_name(_identifier(name), self.taken)
 
-    def listing(self, defaults: Mapping[str, float]) -> Listing:
+    def listing(self, defaults: Mapping[str, float]) -> GraphListing:
         inputs = self.graph.inputs
         parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numerals.declared(x.shape)}" for x in inputs]
         body = self.body()
@@ -72,10 +71,10 @@ class _Printer:
             default = f" = {defaults[symbol]}" if symbol in defaults else ""
             parameters.append(f"{name}: {'int' if name in ints else 'float'}{default}")
         head = f"op {self.name}({', '.join(parameters)}) {{"
-        if len(head) > _WIDTH:
+        if len(head) > WIDTH:
             head = f"op {self.name}(\n    " + ",\n    ".join(parameters) + "\n) {"
-        text = "\n".join([head, *map(_wrapped, body), "}\n"])
-        return Listing(text, self.name, tuple(self.tensors.values()), ints | floats)
+        text = "\n".join([head, *laid_out(INDENT + line for line in body), "}\n"])
+        return GraphListing(text, self.name, tuple(self.tensors.values()), ints | floats)
 
     def body(self) -> list[str]:
         outputs = self.graph.outputs
@@ -85,7 +84,7 @@ class _Printer:
         lines: list[str] = []
         written: dict[Node, tuple[str, int]] = {}
 
-        def write(part: str | Operand) -> str:
+        def write(part: str | Quoted) -> str:
             if isinstance(part, str):
                 return part
             text, strength = written[part.node]
@@ -149,20 +148,3 @@ def _solved(extents: list[Size]) -> set[str]:
                 solved.add(unknown[0].name)
         if len(solved) == known:
             return solved
-
-
-def _wrapped(statement: str) -> str:
-    """The statement, indented. A long one is broken after commas inside brackets, where a line end does not end it."""
-    depth, pieces = 0, []
-    for previous, character in zip(" " + statement, statement, strict=False):
-        depth += (character in "([") - (character in ")]")
-        pieces.append("\0" if character == " " and not (depth and previous == ",") else character)
-    lines = textwrap.wrap(
-        "".join(pieces),
-        _WIDTH,
-        initial_indent=" " * 4,
-        subsequent_indent=" " * 8,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return "\n".join(lines).replace("\0", " ")

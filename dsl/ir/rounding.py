@@ -10,19 +10,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from topsc.dsl.elementwise import COMPARISONS, ops_that
 from topsc.dsl.ir.algebra import constant_under, literal
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import COMPARISONS, Graph, Map, Node, Reduce, Rounding
-from topsc.dsl.symbolic.reals import Formula, Number
+from topsc.dsl.ir.graph import Graph, Map, Node, Reduce, Rounding
+from topsc.dsl.symbolic.host_floats import Formula, Number
 from topsc.dsl.symbolic.sizes import Size
 
-_KINKS = frozenset(["abs", "maximum", "minimum", "max", "min"])
+_STEPS = ops_that(lambda row: row.edge == "step")
+_KINKS = ops_that(lambda row: row.edge == "kink") | {"max", "min"}
 """The last bit of an operand can change the whole gradient."""
-_ROOTS = frozenset(["sqrt", "rsqrt", "log", "log1p", "pow"])
+_ROOTS = ops_that(lambda row: row.edge == "root")
 """An operand that is a last bit too low gives NaN, as does a negative base under a power that is not quite whole."""
-_MAGNIFIERS = frozenset(["exp", "expm1", "sumexp", "pow", "sigmoid", "tanh", "erf", "sin", "cos"])
+_MAGNIFIERS = ops_that(lambda row: row.magnifies) | {"sumexp"}
 """A last operand that should cancel to 0 would be huge instead, if the last bit of a huge product were left over."""
-_NEVER_NEGATIVE = frozenset(["exp", "sigmoid", "abs", "sqrt", "rsqrt", "var", "sumexp"])
+_NEVER_NEGATIVE = ops_that(lambda row: row.is_nonnegative) | {"var", "sumexp"}
 _KEEPS_SIGN = frozenset(["", "mul", "div", "sum", "prod", "max", "min", "minimum", "cast", "promote", "detach"])
 _FLOAT8 = (DType.f8e4m3, DType.f8e5m2)
 
@@ -82,7 +84,7 @@ def is_step(node: Node) -> bool:
     if op in COMPARISONS:
         a, b = node.operands
         return a is not b and {literal(a), literal(b)}.isdisjoint((float("inf"), float("-inf")))
-    return op in ("floor", "floordiv", "mod", "sign") or not node.dtype.is_float
+    return op in _STEPS or not node.dtype.is_float
 
 
 def _nonnegative(nodes: Sequence[Node]) -> set[Node]:
@@ -113,16 +115,3 @@ def _is_count(number: Number) -> bool:
 def carried_over(rounding: Mapping[Node, Rounding], new: Mapping[Node, Node]) -> dict[Node, Rounding]:
     """The same choices, for the nodes that a rewrite has put in the old ones' places."""
     return {new[node]: choice for node, choice in rounding.items() if node in new and _op(new[node]) == _op(node)}
-
-
-def rewritten(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
-    """`rule` gets each node as it was, and with its operands replaced. Origins and roundings go to what it returns."""
-    new: dict[Node, Node] = {}
-    origins = dict(graph.origins)
-    for node in graph.nodes():
-        changed = any(new[operand] is not operand for operand in node.operands)
-        new[node] = rule(node, node.with_operands(new.__getitem__) if changed else node)
-        if node in graph.origins:
-            origins.setdefault(new[node], graph.origins[node])
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))

@@ -8,11 +8,12 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.algebra import add, apply, broadcast, constant_under, div, full, literal, mul, repeated_axes, sub
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import COMPARISONS, Broadcast, Constant, Input, Map, Node, Reduce
+from topsc.dsl.ir.graph import Broadcast, Constant, Input, Map, Node, Reduce
 from topsc.dsl.rewrite.rules import rewrites
-from topsc.dsl.symbolic.reals import HOST_OPS, Formula, Number
+from topsc.dsl.symbolic.host_floats import HOST_OPS, Formula, Number
 from topsc.dsl.symbolic.sizes import ONE, Size
 
 _FLOAT_OPS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "minimum": "minimum", "maximum": "maximum"}

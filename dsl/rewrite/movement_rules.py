@@ -17,11 +17,10 @@ from topsc.dsl.ir.algebra import (
     repeated_axes,
     reshape,
     where,
-    with_extent,
     zeros,
 )
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Concat, Iota, Node, Pad, Permute, Reshape, Scatter, Slice
+from topsc.dsl.ir.graph import Broadcast, Concat, Iota, Node, Pad, Permute, Reshape, Scatter, Slice, with_extent
 from topsc.dsl.rewrite.rules import rewrites
 from topsc.dsl.symbolic.offsets import Offsets
 from topsc.dsl.symbolic.sizes import ONE, ZERO, Size, total

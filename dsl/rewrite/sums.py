@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from topsc.dsl.ir.algebra import add, with_extent, zeros
-from topsc.dsl.ir.graph import Concat, Map, Node, Pad, Reshape, topological
+from topsc.dsl.ir.algebra import add, zeros
+from topsc.dsl.ir.graph import Concat, Map, Node, Pad, Reshape, topological, with_extent
 from topsc.dsl.symbolic.offsets import Offsets
 from topsc.dsl.symbolic.sizes import ONE, ZERO, Size
 

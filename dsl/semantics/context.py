@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import COMPARISONS, Input, Map, Node, Origin, Take, topological
+from topsc.dsl.ir.graph import Input, Map, Node, Origin, Take, topological
 from topsc.dsl.semantics.settings import USUAL, Settings
 from topsc.dsl.semantics.values import (
     UNKNOWN,
@@ -25,9 +26,9 @@ from topsc.dsl.semantics.values import (
     count,
     number_text,
 )
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.facts import Facts, Relation, at_most
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ZERO, Atom, Shape, Size, Symbol, Values, size, symbol
 from topsc.grammar.source import Span
 
@@ -275,7 +276,7 @@ class Context:
         text = number_text(number)
         if self.facts is None or isinstance(number, int | float):
             return text
-        return f"{text} = {reals.evaluate(number, self.facts.values)}"
+        return f"{text} = {host_floats.evaluate(number, self.facts.values)}"
 
     def shape(self, shape: Sequence[Size]) -> str:
         if self.facts:

@@ -9,13 +9,9 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Concat, Constant, Iota, Map, Node, Permute, Reshape, Slice
 from topsc.dsl.semantics.promotion import finite_range, scalar_dtype
 from topsc.dsl.semantics.values import Mistake, plain, too_large
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size, product, size
 from topsc.grammar import limits
-
-
-def replaced(shape: Shape, axis: int, *extents: Size) -> Shape:
-    return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
 def reshape(x: Node, shape: Sequence[Size]) -> Node:
@@ -60,10 +56,6 @@ def join(parts: Sequence[Node], axis: int) -> Node:
 def positions(shape: Shape) -> Node:
     """Each element's place in row-major order."""
     return reshape(Iota(product(shape)), shape)
-
-
-def promote(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else Map("promote", (x,), dtype)
 
 
 def constant(value: Number, dtype: DType, shape: Shape = ()) -> Node:

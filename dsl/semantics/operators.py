@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, operators
+from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import BITWISE, COMPARISONS, FLOAT_ONLY, Map, Node
+from topsc.dsl.ir.graph import Map, Node
 from topsc.dsl.semantics import equating, nodes, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.promotion import result_type
@@ -25,15 +27,11 @@ from topsc.dsl.semantics.values import (
     too_large,
 )
 from topsc.dsl.symbolic.facts import at_most
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size
 from topsc.grammar import limits
 
-_PRIMITIVES = {
-    **{"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"},
-    **{"&": "and", "|": "or", "^": "xor", "maximum": "maximum", "minimum": "minimum"},
-    **{"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"},
-}
+_PRIMITIVES = {sign: op for op, sign in operators().items()} | {"maximum": "maximum", "minimum": "minimum"}
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _PLAIN_ON_FLOATS = frozenset(["+", "-", "*", "/", "maximum", "minimum"])
 _SIDES = ("the left side", "the right side")
@@ -144,7 +142,7 @@ def function(context: Context, name: str, value: Value) -> Value:
     x = operand(context, value)
     if not isinstance(x, Node):
         return scalars.function(context, name, x)
-    if name in FLOAT_ONLY:
+    if name != "detach" and ELEMENTWISE[name].takes == "floats":
         x = floating(context, x)
     elif x.dtype is DType.bool and name == "neg":
         context.refuse_dtype([x], Mistake("a bool tensor cannot be negated", "write ~mask"))
@@ -154,7 +152,7 @@ def function(context: Context, name: str, value: Value) -> Value:
 
 
 def floating(context: Context, x: Node) -> Node:
-    return x if x.dtype.is_float else nodes.promote(x, context.default_float())
+    return x if x.dtype.is_float else promote(x, context.default_float())
 
 
 def operand(context: Context, value: Value) -> Node | Number:
@@ -212,7 +210,7 @@ def _mismatch(context: Context, operands: list[tuple[Node, str]], a: Size, b: Si
 
 def conform(x: Node | Number, dtype: DType, shape: Shape) -> Node:
     """The operand with the dtype and shape of the result."""
-    return nodes.expand(nodes.promote(x, dtype), shape) if isinstance(x, Node) else nodes.constant(x, dtype, shape)
+    return nodes.expand(promote(x, dtype), shape) if isinstance(x, Node) else nodes.constant(x, dtype, shape)
 
 
 def spread_over(context: Context, x: Node | Number, shape: Shape) -> Node | Number:
@@ -229,7 +227,7 @@ def _on_tensors(context: Context, op: str, a: Node | Number, b: Node | Number) -
     tensors = [x for x in (a, b) if isinstance(x, Node)]
     if name == "div" and not dtype.is_float:
         dtype = context.default_float()
-    elif name in BITWISE and dtype.is_float:
+    elif ELEMENTWISE[name].takes == "bits" and dtype.is_float:
         hint = "comparisons need parentheses here: (x > 0) & (y > 0)"
         context.refuse_dtype(tensors, Mistake(f"{op} needs bools or ints, but got {dtype}", hint), DType.bool)
     elif name == "sub" and any(x is True or x is False or getattr(x, "dtype", None) is DType.bool for x in (a, b)):

@@ -7,7 +7,7 @@ from functools import reduce
 
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import Size
 from topsc.grammar import syntax
 

@@ -21,7 +21,7 @@ from topsc.dsl.semantics.values import (
 )
 from topsc.dsl.symbolic import sizes
 from topsc.dsl.symbolic.facts import Relation, at_most, equal
-from topsc.dsl.symbolic.reals import HOST_OPS, Formula, Number
+from topsc.dsl.symbolic.host_floats import HOST_OPS, Formula, Number
 from topsc.dsl.symbolic.sizes import Opaque, Size, size
 from topsc.grammar import limits
 
@@ -173,4 +173,6 @@ def function(context: Context, name: str, value: Value) -> Value:
             return real("/", 1, real("+", 1, real("exp", real("*", -1, x))))
         case "detach":
             return x
+    if name not in HOST_OPS:
+        raise Mistake(f"{name} needs a tensor, but got a number")
     return real(name, x)

@@ -13,9 +13,9 @@ from typing import Any
 
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.facts import Relation
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import Size, Values
 from topsc.grammar.errors import Diagnostic
 from topsc.grammar.source import Span
@@ -84,7 +84,10 @@ class RealRelation:
         return RealRelation(self.op, self.left, self.right, not self.negated)
 
     def evaluate(self, values: Values, memo: Any = None) -> bool:
-        return COMPARE[self.op](reals.evaluate(self.left, values), reals.evaluate(self.right, values)) != self.negated
+        return (
+            COMPARE[self.op](host_floats.evaluate(self.left, values), host_floats.evaluate(self.right, values))
+            != self.negated
+        )
 
     def __str__(self) -> str:
         text = f"{number_text(self.left)} {self.op} {number_text(self.right)}"

@@ -16,7 +16,7 @@ from typing import Any, Literal
 Values = Mapping[str, Any]
 """The numbers of one call, by symbol name."""
 
-Kind = Literal["named", "flexible", "entry", "signed"]
+SymbolKind = Literal["named", "flexible", "entry", "signed"]
 """Where a symbol comes from: a name in a shape; `_`, `tensor` or `list`; an entry of an `ints`; an `int` parameter
 that is no size. Only the last may be negative."""
 
@@ -35,14 +35,14 @@ class Symbol(Atom):
     """A number that is known only at the call."""
 
     name: str
-    kind: Kind
+    kind: SymbolKind
 
-    def __new__(cls, name: str, kind: Kind = "named") -> Symbol:
+    def __new__(cls, name: str, kind: SymbolKind = "named") -> Symbol:
         self = super().__new__(cls, f"{name}\0{kind}")
         self.name, self.kind, self.signed = name, kind, kind == "signed"
         return self
 
-    def __getnewargs__(self) -> tuple[str, Kind]:  # type: ignore[override]
+    def __getnewargs__(self) -> tuple[str, SymbolKind]:  # type: ignore[override]
         return self.name, self.kind
 
 
@@ -322,7 +322,7 @@ def atom(factor: Atom) -> Size:
 
 
 @lru_cache(maxsize=1 << 14)
-def symbol(name: str, kind: Kind = "named") -> Size:
+def symbol(name: str, kind: SymbolKind = "named") -> Size:
     return atom(Symbol(name, kind))
 
 

@@ -1,4 +1,4 @@
-"""Breaks the long statements of generated Python into lines."""
+"""Breaks the long statements of generated Python, or of a spec, into lines."""
 
 from __future__ import annotations
 

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from topsc.dsl.ir.algebra import broadcast, reshape
 from topsc.dsl.ir.graph import (
-    Broadcast,
-    Concat,
     Graph,
     Input,
-    Map,
     Node,
-    Pad,
-    Permute,
-    Reduce,
-    Reshape,
-    Scatter,
-    Slice,
-    Take,
 )
+from topsc.dsl.primitives.rules import shifted
+from topsc.dsl.primitives.table import RULES
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.sizes import ONE, Size
 
@@ -37,12 +29,12 @@ def vmap(graph: Graph, batched: Collection[str], batch: Size) -> Graph:
 
     for node in graph.nodes():
         if any(operand in new for operand in node.operands):
-            new[node] = _batched(node, [with_batch(operand) for operand in node.operands], batch)
+            new[node] = RULES[type(node)].batched(node, [with_batch(operand) for operand in node.operands], batch)
     outputs = tuple(
         replace(
             output,
             node=with_batch(output.node),
-            order=None if output.order is None else (0, *_shifted(output.order)),
+            order=None if output.order is None else (0, *shifted(output.order)),
             like=output.like if output.like in names else None,
         )
         for output in graph.outputs
@@ -50,29 +42,3 @@ def vmap(graph: Graph, batched: Collection[str], batch: Size) -> Graph:
     inputs = tuple(Input(x.name, (batch, *x.shape), x.dtype) if x in new else x for x in graph.inputs)
     origins = {new.get(node, node): origin for node, origin in graph.origins.items()}
     return simplify(replace(graph, inputs=inputs, outputs=outputs, origins=origins))
-
-
-def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis + 1 for axis in axes)
-
-
-def _batched(node: Node, args: list[Node], batch: Size) -> Node:
-    """The same primitive on operands that all have the batch axis."""
-    match node:
-        case Map(op, _, dtype):
-            return Map(op, tuple(args), dtype)
-        case Reshape() | Broadcast():
-            return type(node)(args[0], (batch, *node.shape))
-        case Permute(_, axes):
-            return Permute(args[0], (0, *_shifted(axes)))
-        case Slice() | Pad():
-            return type(node)(args[0], node.axis + 1, node.start, node.extent, node.step)
-        case Concat(_, axis):
-            return Concat(tuple(args), axis + 1)
-        case Reduce(op, _, axes):
-            return Reduce(op, args[0], _shifted(axes))
-        case Take(_, _, axis):
-            return Take(args[0], args[1], axis + 1)
-        case Scatter(_, _, axis, extent):
-            return Scatter(args[0], args[1], axis + 1, extent)
-    raise TypeError(f"{node!r} has no operands to batch")

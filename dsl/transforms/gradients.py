@@ -13,7 +13,7 @@ from topsc.dsl.transforms.pullback import pull_back
 
 
 @dataclass(frozen=True)
-class Source:
+class BackwardSource:
     """What an input of a backward graph is: the forward graph's input or output `index`, or that output's cotangent.
 
     `layout` is an input that is not read, and is there only because its gradient is laid out `like` it.
@@ -33,7 +33,7 @@ class Backward:
 
     graph: Graph
     gradients: Mapping[str, int | None]
-    sources: tuple[Source, ...]
+    sources: tuple[BackwardSource, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,9 @@ def backward(graph: Graph, wanted: Sequence[str], present: Sequence[int]) -> Bac
         f"The gradient of {graph.title}" if graph.title else "",
         frozenset(cotangent.name for cotangent in cotangents),
     )
-    sources = [Source("input", i) for i in range(len(graph.inputs))] + [Source("cotangent", i) for i in present]
+    sources = [BackwardSource("input", i) for i in range(len(graph.inputs))] + [
+        BackwardSource("cotangent", i) for i in present
+    ]
     return Backward(simplify(result), gradient_indices(inputs, outputs), tuple(sources))
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from topsc.dsl.ir.algebra import broadcast, is_zero, keeps_ones, kept_axes, mul, neg, repeated_axes, reshape
 from topsc.dsl.ir.graph import Broadcast, Map, Node, Origin, Reduce, Reshape, reduced_shape, topological
+from topsc.dsl.primitives.table import shares
 from topsc.dsl.rewrite.rewrites import Simplifier
 from topsc.dsl.rewrite.sums import add_up
-from topsc.dsl.transforms.derivatives import shares
 
 _DEEPEST_SPLIT = 5
 """How many levels of a term are searched for factors to take out of its sum."""

@@ -14,7 +14,7 @@ from topsc.dsl.ir.rounding import carried_over, with_rounding
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.text.names import unused_name
-from topsc.dsl.transforms.gradients import Backward, Source, backward, gradient_indices
+from topsc.dsl.transforms.gradients import Backward, BackwardSource, backward, gradient_indices
 from topsc.dsl.transforms.keeping import Fates, choose_residuals, through_results
 from topsc.dsl.transforms.stored import results_to_read, statistics_to_save
 
@@ -129,7 +129,9 @@ def _reading(whole: Backward, forward: Graph, stored: Mapping[Node, int]) -> Bac
         origins={new[node]: origin for node, origin in graph.origins.items() if node in new and node not in stored},
         rounding=carried_over(graph.rounding, new),
     )
-    return Backward(graph, whole.gradients, (*whole.sources, *(Source("output", index) for index in stored.values())))
+    return Backward(
+        graph, whole.gradients, (*whole.sources, *(BackwardSource("output", index) for index in stored.values()))
+    )
 
 
 def _given(whole: Backward, present: tuple[int, ...]) -> Backward:
@@ -173,10 +175,10 @@ def _trimmed(whole: Backward) -> Backward:
     graph = whole.graph
     read = set(topological(output.node for output in graph.outputs))
     models = {output.like for output in graph.outputs}
-    sources: dict[Input, Source] = {}
+    sources: dict[Input, BackwardSource] = {}
     for node, source in zip(graph.inputs, whole.sources, strict=True):
         if node in read or source.kind == "cotangent":
             sources[node] = source
         elif node.name in models:
-            sources[node] = Source("layout", source.index)
+            sources[node] = BackwardSource("layout", source.index)
     return Backward(replace(graph, inputs=tuple(sources)), whole.gradients, tuple(sources.values()))

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from topsc.dsl.check.spec import Instance, Result, Spec
 from topsc.dsl.semantics.settings import Settings
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.facts import Relation
 from topsc.dsl.transforms.keeping import Fates
 from topsc.grammar.errors import ShapeError
@@ -20,9 +20,9 @@ from topsc.runtime.call import arguments, reading
 from topsc.runtime.dispatch import autograd, subclasses, symbolic, transforms
 from topsc.runtime.host import backends, private
 from topsc.runtime.host.dtypes import DTYPES, TORCH_DTYPES
-from topsc.runtime.host.lookup import Lookup
+from topsc.runtime.host.lookup import CallCache
 from topsc.runtime.host.tensors import in_memory, is_plain
-from topsc.runtime.launch.ready import Floats
+from topsc.runtime.launch.prepared import Floats
 from topsc.runtime.programs import destinations, recipes
 from topsc.runtime.programs.programs import Job
 
@@ -59,7 +59,7 @@ class Operator:
         self._token = self._family.token
         self._takes_out = all(parameter.name != "out" for parameter in spec.parameters)
         self.read = reading.reader(spec, self._takes_out)
-        self._entries: Lookup[tuple[tuple[Accepts | None, Entry], ...]] = Lookup(_CALLS)
+        self._entries: CallCache[tuple[tuple[Accepts | None, Entry], ...]] = CallCache(_CALLS)
         self._family.operator = self._family.operator or self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -193,8 +193,8 @@ def packer(op: str, instance: Instance, job: Job) -> Callable[[Sequence[Tensor],
         if result.kind == "list":
             return lambda outputs, floats: [outputs[place] for place in result.outputs]
         if result.kind == "number":
-            return lambda _, floats: reals.evaluate(result.numbers[0], job.with_floats(floats))
-        numbers = [reals.evaluate(number, job.values) for number in result.numbers]
+            return lambda _, floats: host_floats.evaluate(result.numbers[0], job.with_floats(floats))
+        numbers = [host_floats.evaluate(number, job.values) for number in result.numbers]
         for number in numbers:
             if type(number) is int and not -(2**31) <= number < 2**31:
                 raise ShapeError(f"{op}: the result {number} does not fit in an int32 tensor")

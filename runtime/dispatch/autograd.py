@@ -12,9 +12,9 @@ from torch import Tensor
 from topsc.dsl.transforms.keeping import Fates
 from topsc.runtime.dispatch import transforms
 from topsc.runtime.host import private
-from topsc.runtime.host.lookup import Lookup
+from topsc.runtime.host.lookup import CallCache
 from topsc.runtime.host.tensors import in_memory, is_plain
-from topsc.runtime.launch.ready import Floats, Ready
+from topsc.runtime.launch.prepared import Floats, PreparedCall
 from topsc.runtime.programs.derivatives import Stage, differentiate
 from topsc.runtime.programs.programs import Job, Tensors
 
@@ -27,16 +27,16 @@ def prepare(job: Job, tensors: Tensors, fates: Fates | None = None) -> Prepared:
     """What runs the job on any tensors with the fingerprints of these."""
     job = job.measured(tensors)
     wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
-    return Differentiable(job, wanted, fates) if torch.is_grad_enabled() and any(wanted) else job.ready()
+    return Differentiable(job, wanted, fates) if torch.is_grad_enabled() and any(wanted) else job.prepare()
 
 
 class Differentiable:
     def __init__(self, job: Job, wanted: tuple[bool, ...], fates: Fates | None) -> None:
         self.job, self.count = job, len(job.program.graph.outputs)
         self.derivation = differentiate(job, wanted, fates=fates)
-        self.ready = job.of(self.derivation.forward).ready()
+        self.prepared = job.of(self.derivation.forward).prepare()
         self.apply = _named_apply(job.program.graph.name)
-        self.backward: Lookup[tuple[Stage, Prepared, list[int]]] = Lookup(_LAYOUTS)
+        self.backward: CallCache[tuple[Stage, Prepared, list[int]]] = CallCache(_LAYOUTS)
 
     def __call__(self, tensors: Tensors, floats: Floats) -> Sequence[Tensor]:
         return self.apply(self, floats, *tensors)[: self.count]
@@ -65,20 +65,20 @@ class Differentiable:
         tensors = in_memory(stage.program.graph.name, stage.program.given, given)
         job.check(tensors)
         run = prepare(job, tensors)
-        ready = run.ready if isinstance(run, Differentiable) else run
-        assert isinstance(ready, Ready)
-        ready.hand_on_gradients()
+        prepared = run.prepared if isinstance(run, Differentiable) else run
+        assert isinstance(prepared, PreparedCall)
+        prepared.hand_on_gradients()
         if tensors is not given:
-            return stage, lambda _, floats: run(tensors, floats), ready.overlapping
+            return stage, lambda _, floats: run(tensors, floats), prepared.overlapping
         if key is not None:
-            self.backward.keep(key, [t for t in held if t is not None], (stage, run, ready.overlapping))
-        return stage, run, ready.overlapping
+            self.backward.keep(key, [t for t in held if t is not None], (stage, run, prepared.overlapping))
+        return stage, run, prepared.overlapping
 
 
 class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Differentiable, floats: Floats, *tensors: Any) -> tuple[Tensor, ...]:
-        results = op.ready(tensors, floats)
+        results = op.prepared(tensors, floats)
         derivation = op.derivation
         ctx.op, ctx.floats = op, floats
         ctx.set_materialize_grads(False)

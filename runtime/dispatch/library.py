@@ -18,9 +18,9 @@ from topsc.codegen.lower.buffers import Buffer, address_name, stride_name
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
-from topsc.runtime.host.lookup import Lookup
+from topsc.runtime.host.lookup import CallCache
 from topsc.runtime.host.tensors import in_memory
-from topsc.runtime.launch.ready import Floats, Ready
+from topsc.runtime.launch.prepared import Floats, PreparedCall
 from topsc.runtime.programs import destinations, recipes
 from topsc.runtime.programs.programs import Job, Program, Tensors, is_layout
 
@@ -55,7 +55,7 @@ class Description:
 
 
 _descriptions: Bounded[str, Description] = Bounded(4096)
-_readies: Lookup[tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = Lookup(4096)
+_readies: CallCache[tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = CallCache(4096)
 
 
 def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tensor], list[Any], list[float]]:
@@ -106,7 +106,7 @@ def _launch(
     stored = in_memory(name, job.program.given, given)
     job.check(stored)
     job = job.measured(stored)
-    run = destinations.Writer(name, job, stored) if out else job.ready()
+    run = destinations.Writer(name, job, stored) if out else job.prepare()
     if stored is given:
         _readies.keep(key, [*tensors, *out], (run, description.absent))
     return run(stored, floats)
@@ -122,7 +122,7 @@ def _fake_launch(text: str, tensors: list[Tensor], sizes: list[Any], floats: lis
     hinted = replace(job, values={name: private.hint(value) for name, value in job.values.items()})
     plan = job.program.plan(hinted.values, None)
     if all(type(value) is int for value in job.values.values()):
-        return Ready(plan, hinted.values, job.device)(given, floats)
+        return PreparedCall(plan, hinted.values, job.device)(given, floats)
     results = []
     for buffer in plan.results:
         assert isinstance(buffer, Buffer)

@@ -12,7 +12,7 @@ from torch import Tensor
 from topsc.grammar.errors import ShapeError
 from topsc.runtime.dispatch import library
 from topsc.runtime.host import private
-from topsc.runtime.launch.ready import Floats
+from topsc.runtime.launch.prepared import Floats
 from topsc.runtime.programs import derivatives
 from topsc.runtime.programs.aliasing import parted
 from topsc.runtime.programs.derivatives import Derivation

@@ -22,7 +22,7 @@ from topsc.runtime.distributed.borders import Border, Unwrap, Wrap
 from topsc.runtime.distributed.placements import distribute
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
-from topsc.runtime.host.lookup import Lookup
+from topsc.runtime.host.lookup import CallCache
 from topsc.runtime.host.tensors import in_memory, is_plain
 from topsc.runtime.programs import destinations
 from topsc.runtime.programs.programs import Job
@@ -64,7 +64,7 @@ class _Call:
         )
         self.job, self.shares_random = replace(whole, program=found.program, values=found.values), found.shares_random
         self.pack = packer(self.name, bound.instance, whole)
-        self.prepared: Lookup[autograd.Prepared] = Lookup(_LAYOUTS)
+        self.prepared: CallCache[autograd.Prepared] = CallCache(_LAYOUTS)
         split = tuple(any(axis is not None for axis in axes) for axes in found.inputs)
 
         def border(node: Node, *spreads: Spread | None) -> Border:

@@ -13,7 +13,7 @@ from topsc.dsl.transforms.sharding import Sharding, Spread
 from topsc.runtime.programs import derivatives
 from topsc.runtime.programs.programs import Program
 
-Axes = tuple[int | None, ...]
+ShardedAxes = tuple[int | None, ...]
 """For each input of a graph, the axis that one dimension of the mesh shards, or None."""
 
 
@@ -23,7 +23,7 @@ class Distribution:
 
     program: Program
     values: Values
-    inputs: list[Axes]
+    inputs: list[ShardedAxes]
     outputs: list[tuple[Spread, ...]]
     shares_random: list[bool]
 
@@ -31,7 +31,7 @@ class Distribution:
 def distribute(
     program: Program,
     values: Values,
-    given: Sequence[Axes],
+    given: Sequence[ShardedAxes],
     parameters: Sequence[str | None],
     mesh: Sequence[int],
     coordinate: Sequence[int],
@@ -56,11 +56,11 @@ def _on_all(sharding: Sharding, everyones: list[Values], ranks: int) -> list[Val
 
 
 def _most(
-    program: Program, axes: Axes, parameters: Sequence[str | None], everyones: list[Values], ranks: int
-) -> tuple[Axes, tuple[Program, Sharding] | None]:
+    program: Program, axes: ShardedAxes, parameters: Sequence[str | None], everyones: list[Values], ranks: int
+) -> tuple[ShardedAxes, tuple[Program, Sharding] | None]:
     """All of the sharding; or else that of the largest parameters which go together, since the rest are gathered."""
 
-    def attempt(tried: Axes) -> tuple[Program, Sharding] | None:
+    def attempt(tried: ShardedAxes) -> tuple[Program, Sharding] | None:
         found = derivatives.sharded(program, tried)
         if found and found[1].conditions:
             return found if all(all_hold(found[1].conditions, v) for v in _on_all(found[1], everyones, ranks)) else None
@@ -77,7 +77,7 @@ def _most(
         shapes = (program.graph.inputs[place].shape for place in places)
         return sum(math.prod(size.evaluate(everyones[0]) for size in shape) for shape in shapes)
 
-    kept: Axes = (None,) * len(axes)
+    kept: ShardedAxes = (None,) * len(axes)
     best = None
     for places in map(set, sorted(groups.values(), key=elements, reverse=True)):
         more = tuple(axes[place] if place in places else axis for place, axis in enumerate(kept))

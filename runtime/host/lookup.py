@@ -14,7 +14,7 @@ from topsc.runtime.host.tensors import alignments, fingerprint
 Value = TypeVar("Value")
 
 
-class Lookup(Generic[Value]):
+class CallCache(Generic[Value]):
     """A bounded dictionary, by a key and some tensors' fingerprints.
 
     Comparing tensors with known ones is several times quicker than taking their fingerprints, so it first tries the

@@ -19,7 +19,7 @@ from triton.compiler import ASTSource
 from topsc.runtime.host import private_triton
 from topsc.runtime.host.backends import BackendError
 from topsc.runtime.launch import cache
-from topsc.runtime.launch.kernels import Kernel, chip_named, function_of, language_lock
+from topsc.runtime.launch.kernels import TritonKernel, chip_named, function_of, language_lock
 
 _FORMAT = 1
 
@@ -29,19 +29,19 @@ def chip(arch: str) -> GPUTarget:
     return GPUTarget(*chip_named(arch))
 
 
-def binary(kernel: Kernel, target: GPUTarget) -> Any:
+def binary(kernel: TritonKernel, target: GPUTarget) -> Any:
     """A new `CompiledKernel`, from the disk cache if it is there. Its first launch ties it to the current device."""
     with language_lock:
         return _fetch(kernel, target)
 
 
 @functools.lru_cache(maxsize=256)
-def ahead_of_time(kernel: Kernel, arch: str) -> Any:
+def ahead_of_time(kernel: TritonKernel, arch: str) -> Any:
     """A binary to be read, not launched."""
     return binary(kernel, chip(arch))
 
 
-def _fetch(kernel: Kernel, target: GPUTarget) -> Any:
+def _fetch(kernel: TritonKernel, target: GPUTarget) -> Any:
     function = function_of(kernel)
     if not isinstance(function, triton.JITFunction):
         raise BackendError(

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from topsc.dsl.elementwise import ELEMENTWISE
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
     Broadcast,
@@ -29,11 +30,9 @@ from topsc.dsl.ir.graph import (
     Slice,
     Take,
 )
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
-from topsc.runtime.host.dtypes import DTYPES, TORCH_DTYPES
-
-__all__ = ["DTYPES", "TORCH_DTYPES", "evaluate"]
+from topsc.runtime.host.dtypes import TORCH_DTYPES
 
 _LOW_BITS = 0xFFFFFFFF
 
@@ -52,17 +51,7 @@ def _uniform(seed: Tensor, counter: Tensor) -> Tensor:
     return (h >> 8).float() * 2.0**-24
 
 
-_SAME_NAME = (
-    "add sub mul div pow neg abs sign floor maximum minimum "
-    "exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid eq ne lt le gt ge"
-)
-_MAPS: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in _SAME_NAME.split()},
-    **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
-    "floordiv": torch.floor_divide,
-    "mod": torch.remainder,
-    "uniform": _uniform,
-}
+_MAPS = {op: getattr(torch, row.in_torch or op) for op, row in ELEMENTWISE.items()} | {"uniform": _uniform}
 
 
 @dataclass(frozen=True)
@@ -145,7 +134,7 @@ class _Call:
             case Map(op):
                 return _MAPS[op](*map(_widened, args))
             case Constant(value):
-                return self.constant(reals.evaluate(value, self.values), node.dtype)
+                return self.constant(host_floats.evaluate(value, self.values), node.dtype)
             case Iota(extent):
                 return torch.arange(self.number(extent), device=self.device)
             case Reshape(_, shape):

@@ -41,7 +41,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TritonKernel:
     """All of a launch that its binary depends on."""
 
     name: str
@@ -50,11 +50,13 @@ class Kernel:
     options: tuple[tuple[str, int | bool], ...]
 
     @staticmethod
-    def of(launch: Launch) -> Kernel:
+    def of(launch: Launch) -> TritonKernel:
         options = dict(launch.options)
         if launch.checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}
-        return Kernel(launch.name, launch.source, tuple(map(_argument, launch.parameters)), (*sorted(options.items()),))
+        return TritonKernel(
+            launch.name, launch.source, tuple(map(_argument, launch.parameters)), (*sorted(options.items()),)
+        )
 
 
 def _argument(parameter: KernelParameter) -> Argument:
@@ -92,7 +94,7 @@ def chip_named(arch: str) -> Chip:
 _functions: Bounded[tuple[str, str], Any] = Bounded(512)
 
 
-def function_of(kernel: Kernel) -> Any:
+def function_of(kernel: TritonKernel) -> Any:
     """The `@triton.jit` function. Triton reads its text back through `linecache`, which has it while it lives."""
     with language_lock:
         function = _functions.get((kernel.name, kernel.source))
@@ -111,7 +113,7 @@ def _forget(file: str, key: tuple[str, str]) -> None:
         linecache.cache.pop(file, None)
 
 
-def interpret(kernel: Kernel, programs: int, arguments: Sequence[Any]) -> None:
+def interpret(kernel: TritonKernel, programs: int, arguments: Sequence[Any]) -> None:
     """Runs the kernel in Triton's interpreter, on CPU addresses. A failed device assertion is an `IndexError`."""
     from topsc.runtime.host import private_triton
 

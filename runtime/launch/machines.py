@@ -14,7 +14,7 @@ from topsc.codegen.cost.target import TARGETS, Target
 from topsc.runtime.host import private
 from topsc.runtime.host.backends import BackendError
 from topsc.runtime.host.installed import require_triton
-from topsc.runtime.launch.kernels import Kernel, interpret, language_lock
+from topsc.runtime.launch.kernels import TritonKernel, interpret, language_lock
 
 Launcher = Callable[..., None]
 """Takes the grid's three sizes, the stream, the values that came with it, and then the kernel's arguments."""
@@ -28,7 +28,7 @@ class Machine(Protocol):
     restore_device: Callable[[int], None]
     current_stream: Callable[[int], Any]
 
-    def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]: ...
+    def launcher(self, kernel: TritonKernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]: ...
 
 
 class Interpreter:
@@ -43,7 +43,7 @@ class Interpreter:
         self.restore_device: Callable[[int], None] = self.set_device
         self.current_stream: Callable[[int], Any] = lambda index: None
 
-    def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
+    def launcher(self, kernel: TritonKernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
         return lambda programs, y, z, stream, *arguments: interpret(kernel, programs, arguments), ()
 
 
@@ -59,9 +59,9 @@ class Gpu:
         processors = driver.utils.get_device_properties(index).get("multiprocessor_count", known.processors)
         self.target = dataclasses.replace(known, processors=processors, warp_size=self.chip.warp_size)
         # Triton unloads a binary that nothing holds, and a captured CUDA graph may still launch it.
-        self._loaded: dict[Kernel, Any] = {}
+        self._loaded: dict[TritonKernel, Any] = {}
 
-    def launcher(self, kernel: Kernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
+    def launcher(self, kernel: TritonKernel, public: bool = False) -> tuple[Launcher, tuple[Any, ...]]:
         """Triton's `public` way to launch is slower, and calls the hooks of its profiler."""
         from topsc.runtime.launch.binaries import binary
 

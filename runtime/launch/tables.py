@@ -38,7 +38,7 @@ def pinned(nbytes: int, device: torch.device) -> Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
 
 
-class Table:
+class DeviceTable:
     """One table argument of one launch. Entries that a stream has been sent lately are not sent again."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

@@ -20,11 +20,11 @@ _FORMAT = 1
 
 edition = 0
 """Goes up when a choice is kept, so that this process reads the cache again."""
-_trial: Choice | None = None
+_trial: Tuned | None = None
 
 
 @dataclass(frozen=True)
-class Choice:
+class Tuned:
     """The fields of a `Target` that tuning sets."""
 
     tile: int = Target.tile
@@ -42,12 +42,12 @@ class Choices:
     def target_for(self, values: Values) -> Target:
         choice = _trial
         if choice is None and self.by_magnitude and (found := self.by_magnitude.get(_magnitude(self.graph, values))):
-            choice = Choice(**found)
+            choice = Tuned(**found)
         return self.target if choice is None else replace(self.target, tile=choice.tile, warps=choice.warps)
 
 
 @contextlib.contextmanager
-def trying(choice: Choice) -> Iterator[None]:
+def trying(choice: Tuned) -> Iterator[None]:
     """New plans use this choice. It holds in all threads, since autograd runs a GPU's backward pass in its own."""
     global _trial
     previous, _trial = _trial, choice
@@ -57,7 +57,7 @@ def trying(choice: Choice) -> Iterator[None]:
         _trial = previous
 
 
-def keep(graph: Graph, values: Values, target: Target, choice: Choice) -> None:
+def keep(graph: Graph, values: Values, target: Target, choice: Tuned) -> None:
     """Later plans of this graph for this chip use the choice, at sizes of the magnitude of these."""
     global edition
     kept = _read(graph, target)

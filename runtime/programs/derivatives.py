@@ -13,7 +13,7 @@ from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import symbol
 from topsc.dsl.text.names import unused_name
 from topsc.dsl.transforms import batching, gradients
-from topsc.dsl.transforms.gradients import Backward, Source
+from topsc.dsl.transforms.gradients import Backward, BackwardSource
 from topsc.dsl.transforms.keeping import Fates
 from topsc.dsl.transforms.saving import Training, plan_saving
 from topsc.dsl.transforms.sharding import Sharding, shard
@@ -85,7 +85,7 @@ class Derivation:
         indices = [index for index, there in enumerate(present) if there]
         found = self._with_zeros(self._training.backward(indices, create_graph), indices)
         places = {source: place for place, source in enumerate(self._training.needs)}
-        places |= {Source("cotangent", index): len(self.kept) + index for index in indices}
+        places |= {BackwardSource("cotangent", index): len(self.kept) + index for index in indices}
         return Stage(
             Program(found.graph, (*self.recipe, ("backward", _bits(present), create_graph))),
             [None if source.kind == "layout" else places[source] for source in found.sources],
@@ -104,7 +104,7 @@ class Derivation:
             if (node := written.inputs[index]) in reached:
                 if node not in inputs:
                     inputs[node] = None
-                    sources.append(Source("layout", index))
+                    sources.append(BackwardSource("layout", index))
                 indices[node.name] = len(outputs)
                 outputs.append(
                     Output(unused_name(f"d_{node.name}", taken), zeros(node.shape, node.dtype), like=node.name)

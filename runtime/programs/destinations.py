@@ -12,7 +12,7 @@ from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.host.tensors import extent
-from topsc.runtime.launch.ready import Floats
+from topsc.runtime.launch.prepared import Floats
 from topsc.runtime.programs.programs import Job
 
 _SEARCH_STEPS = 1 << 20
@@ -57,7 +57,7 @@ class Writer:
                 raise ShapeError(f"{op}: elements of {name} overlap each other (its strides are {tensor.stride()})")
         self.extents = [(place, extent(t)) for place, t in enumerate(tensors) if t.numel() and not t.is_meta]
         self.apart: Bounded[tuple[int, int, int], bool] = Bounded(4096)
-        self.ready = job.ready()
+        self.prepared = job.prepare()
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
         open_ranges: list[tuple[int, int, int]] = []
@@ -73,7 +73,7 @@ class Writer:
                         raise ShapeError(f"{self.op}: {self.names[high]} overlaps {self.names[low]}")
                     self.apart.keep(key, True)
             open_ranges.append((start, start + length, place))
-        results = self.ready(tensors, floats)
+        results = self.prepared(tensors, floats)
         torch.autograd.graph.increment_version(results)
         return results
 

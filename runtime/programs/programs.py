@@ -24,7 +24,7 @@ from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch import machines, tuning
-from topsc.runtime.launch.ready import Evaluated, Launched, Ready
+from topsc.runtime.launch.prepared import Evaluated, Launched, PreparedCall
 
 Made = TypeVar("Made")
 Tensors = Sequence[Any]
@@ -130,11 +130,11 @@ class Job:
     def of(self, program: Program) -> Job:
         return Job(program, self.values, self.floats, self.backend, self.device)
 
-    def ready(self) -> Ready:
+    def prepare(self) -> PreparedCall:
         """The launches of a measured job."""
         program, values, device = self.program, self.values, self.device
         if device.type == "meta":
-            return Ready(program.plan(values, None), values, device)
+            return PreparedCall(program.plan(values, None), values, device)
         backend = self.backend or ("triton" if device.type == "cuda" else "torch")
         if backend == "torch":
             return Evaluated(program.plan(values, None), values, device, program.graph, self.floats)

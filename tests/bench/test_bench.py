@@ -24,13 +24,13 @@ from stand_in_cuda import StandInCuda, stand_in_gpu
 
 import topsc
 from topsc.bench import compiling, counts, host, search, session, tables, timing, wrappers
-from topsc.bench.device import Gpu
+from topsc.bench.device import Stopwatch
 from topsc.bench.reference import as_pytorch
 from topsc.bench.values import Answer
 from topsc.bench.workload import Workload, tensors
 from topsc.cli import bench, main
 from topsc.runtime.launch import cache, machines, tuning
-from topsc.runtime.launch.tuning import Choice
+from topsc.runtime.launch.tuning import Tuned
 
 SCALE = "op scale(x: [N, D], w: [D]) { return x * w }"
 MLP = str(EXAMPLES / "mlp.tops")
@@ -214,7 +214,7 @@ def test_bandwidth_counts_a_copys_reads_and_writes():
             return function(*args, **(kwargs or {}))
 
     with Copying():
-        assert Gpu(cuda, "cpu", "interpret").bandwidth == pytest.approx(1e9)
+        assert Stopwatch(cuda, "cpu", "interpret").bandwidth == pytest.approx(1e9)
 
 
 def test_decode_is_timed_with_and_without_a_graph(gpu):
@@ -250,7 +250,7 @@ def test_the_tables_give_shares_of_the_copy_and_name_peers_that_lead_differ_or_b
 
 @pytest.mark.gpu
 def test_on_a_real_gpu_every_contender_runs_and_none_beats_a_copy_by_far():
-    real = Gpu()
+    real = Stopwatch()
     made = workloads.workload("swiglu", (2, 2048, 4096), on_gpu=True)
     for found in timing.time_passes(made, real).values():
         assert 0.02 < sum(made.floor) / real.bandwidth / sum(found["seconds"]) < 1.3
@@ -269,7 +269,7 @@ def warps(op, rows=16, width=1024, arch="sm_90"):
 @pytest.fixture
 def tuned(gpu, monkeypatch):
     """16 warps are fastest forward, and 8 backward."""
-    monkeypatch.setattr(search, "CHOICES", [Choice(1024, 8), Choice(2048, 16)])
+    monkeypatch.setattr(search, "CHOICES", [Tuned(1024, 8), Tuned(2048, 16)])
     gpu.cost = lambda kernel: (
         US * (1 + abs(dict(kernel.options)["num_warps"] - (8 if "backward" in kernel.name else 16)))
     )
@@ -342,7 +342,7 @@ def test_without_a_gpu_bench_says_that_it_gives_no_gpu_times(no_gpu, capsys):
 
 
 def test_with_a_gpu_bench_tunes_and_times_beside_the_users_reference(gpu, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(search, "CHOICES", [Choice(512, 8)])
+    monkeypatch.setattr(search, "CHOICES", [Tuned(512, 8)])
     monkeypatch.setattr(host, "host_times", lambda workload: {})
     (tmp_path / "mine.py").write_text(
         "import torch\ndef f(x): return torch.nn.functional.silu(x[..., :8]) * x[..., 8:]"
@@ -483,8 +483,8 @@ def test_each_common_op_has_the_values_and_gradients_of_its_reference(name):
 
 
 def test_a_process_compiles_beside_others_and_then_waits_to_have_the_gpu_alone(gpu):
-    warmed, steps = threading.Event(), {"bad": session.Step("f", "gpu", dict, lambda: 1 / 0)}
-    steps["good"] = session.Step("g", "gpu", dict, warmed.set)
+    warmed, steps = threading.Event(), {"bad": session.Measurement("f", "gpu", dict, lambda: 1 / 0)}
+    steps["good"] = session.Measurement("g", "gpu", dict, warmed.set)
     with open(measuring.__file__) as other, ThreadPoolExecutor(1) as pool:
         fcntl.flock(other, fcntl.LOCK_SH)
         turn = pool.submit(measuring.take_turn, steps, gpu, ["bad", "good"])

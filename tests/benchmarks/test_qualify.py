@@ -99,7 +99,9 @@ def test_the_times_of_separate_units_make_one_table(tmp_path, capsys):
         for name, seconds in (("f", 1e-5), ("g", 3e-5)):
             timed = {"topsc": {"error": 0, "seconds": [seconds, seconds], "peak_bytes": 0}}
             for part, found in (("counts", {"allowed": [5000, 5000]}), ("gpu", {"gpu": timed})):
-                outcome = measuring.measure(session.Step(name, part, found.copy), stand_in_gpu(), lambda same: same)
+                outcome = measuring.measure(
+                    session.Measurement(name, part, found.copy), stand_in_gpu(), lambda same: same
+                )
                 journal.note("benchmark", f"{name}:{part}", outcome)
         journal.note("benchmark", "h:gpu", Outcome("crashed", "its process ended"))
         assert qualify.report(journal, tmp_path)

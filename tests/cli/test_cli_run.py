@@ -104,6 +104,17 @@ def test_graph_and_backward_load_again_in_the_users_names():
     torch.testing.assert_close(loads(backward).swiglu_backward(x, seed), torch.autograd.grad(want, x, seed)[0])
 
 
+def test_the_schedule_has_each_passs_steps_with_the_calls_numbers():
+    text = show("swiglu", "...=3", "H=100", "--stage", "schedule")
+    assert re.findall(r"^schedule (\w+)", text, re.M) == ["swiglu", "swiglu_backward"]
+    assert re.findall(r"reads ([\d,]+) bytes of tensors, writes ([\d,]+)", text) == [
+        ("2,400", "1,200"),
+        ("3,600", "2,400"),
+    ]
+    assert "d1 = 100: in one block of 128, masked, contiguous" in text
+    assert "# backward: no launch" in show("join", "--stage", "schedule")
+
+
 def test_the_graph_keeps_a_default():
     text = topsc("show", "-", "f", "--stage", "graph", stdin="op f(x: [N], by: float = 0.25) { return x + by }").out
     assert loads(text).f(torch.ones(2)).tolist() == [1.25, 1.25]

@@ -127,7 +127,7 @@ def test_other_specs_reach_the_floor_with_wide_accesses(kind):
     for side, floor in ((report.forward, read + written), (report.backward, 2 * read + written)):
         assert sum(launch.bytes_read + launch.bytes_written for launch in side) <= 1.03 * floor
         assert side[0].spills == 0
-        assert {access.width for access in accesses(side[0].source, side[0].asm) if access.large} == {16}
+        assert {access.width for access in accesses(side[0].plan, side[0].asm) if access.large} == {16}
 
 
 def as_list(results):

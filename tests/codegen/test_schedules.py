@@ -7,6 +7,7 @@ from einops import rearrange
 from holding import hold, rand
 
 import topsc
+from topsc.codegen.schedule.remarks import summary
 
 LAYER_NORM = "(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }"
 
@@ -16,7 +17,7 @@ def layer_norm(x, w, b):
 
 
 def pieces(launches):
-    return "\n".join(piece for launch in launches for piece in launch.plan.pieces)
+    return "\n".join(summary(group) for launch in launches for group in launch.plan.step.groups)
 
 
 def test_a_short_row_stays_in_registers():

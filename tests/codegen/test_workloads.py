@@ -92,7 +92,7 @@ def test_large_launches_fill_the_chip_with_wide_accesses_and_nothing_spills(name
             assert launch.spills == 0
             if moved([launch]) > 0.1 * floor:
                 assert launch.grid[0] >= 132
-                assert {access.width for access in accesses(launch.source, launch.asm) if access.large} == {16}
+                assert {access.width for access in accesses(launch.plan, launch.asm) if access.large} == {16}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100", "gfx942"])

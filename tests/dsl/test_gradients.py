@@ -23,13 +23,10 @@ from small_graphs import (
     tensor,
 )
 
+from topsc.dsl.elementwise import ops_that
 from topsc.dsl.ir.algebra import add, apply, broadcast, div, mul, sub, where
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
-    ARITHMETIC,
-    FLOAT_ONLY,
-    OTHER_MAPS,
-    REDUCTIONS,
     Concat,
     Map,
     Origin,
@@ -42,14 +39,13 @@ from topsc.dsl.ir.graph import (
 )
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.sizes import ONE, running_sums, symbol
-from topsc.dsl.transforms import derivatives
 from topsc.dsl.transforms.batching import vmap
 from topsc.dsl.transforms.gradients import backward, jvp
 
 x, y = tensor("x", M, N), tensor("y", M, N)
 index = tensor("index", M, K, dtype=DType.i64)
 HARD = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, -2.5, math.inf, -math.inf, math.nan]
-UNARY = ["neg", "abs", "sign", "floor", *sorted(FLOAT_ONLY - {"div"})]
+UNARY = sorted(ops_that(lambda row: row.operands == 1 and row.takes != "bits"))
 BINARY = {op: getattr(torch, op) for op in ["add", "sub", "mul", "div", "pow", "maximum", "minimum"]}
 BINARY |= {"mod": torch.remainder, "floordiv": lambda a, b: torch.div(a, b, rounding_mode="floor")}
 
@@ -76,11 +72,6 @@ def check(graph, reference, tensors, orders=2, values=SIZES):
         pairs = zip(floats(graph), wanted, want, strict=True)
         results = [torch.zeros_like(leaf) if g is None else g for name, leaf, g in pairs if got[name] is not None]
         graph, leaves = found.graph, leaves + cotangents
-
-
-def test_every_op_has_a_rule():
-    assert set(derivatives.MAPS) == ARITHMETIC | FLOAT_ONLY | OTHER_MAPS
-    assert set(derivatives.REDUCES) == REDUCTIONS
 
 
 @pytest.mark.parametrize("op", UNARY)

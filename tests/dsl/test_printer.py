@@ -14,7 +14,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Concat, Map, Reduce
 from topsc.dsl.ir.printer import to_tops
 from topsc.dsl.rewrite.rewrites import simplify
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula
 from topsc.dsl.symbolic.sizes import symbol
 from topsc.dsl.transforms.gradients import backward
 

@@ -14,7 +14,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Concat, Constant, Map, Origin, Permute, Reduce, Reshape, Scatter
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.rewrite.rules import RULES
-from topsc.dsl.symbolic.reals import FloatSymbol
+from topsc.dsl.symbolic.host_floats import FloatSymbol
 from topsc.dsl.symbolic.sizes import ONE, running_sums, size, symbol
 
 f64, f32, bf16 = DType.f64, DType.f32, DType.bf16

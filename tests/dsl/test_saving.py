@@ -23,7 +23,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Reduce
 from topsc.dsl.symbolic.facts import Facts, all_hold
 from topsc.dsl.transforms import stored
-from topsc.dsl.transforms.gradients import Source
+from topsc.dsl.transforms.gradients import BackwardSource
 from topsc.dsl.transforms.saving import plan_saving
 
 LONG_ROWS = {"M": 6, "N": 512}
@@ -45,19 +45,23 @@ def plan(graph, values=LONG_ROWS):
 def test_a_linear_op_saves_nothing():
     training = plan(graph_of(add(x, residual)))
     assert training.needs == ()
-    assert training.backward([0]).sources == (Source("layout", 0), Source("layout", 1), Source("cotangent", 0))
+    assert training.backward([0]).sources == (
+        BackwardSource("layout", 0),
+        BackwardSource("layout", 1),
+        BackwardSource("cotangent", 0),
+    )
 
 
 def test_the_last_value_of_a_row_is_saved_in_f32():
     training = plan(graph_of(rms_norm(x)))
     _, statistic = training.forward.outputs
     assert statistic.node.args == (rstd(x),) and statistic.node.dtype is DType.f32
-    assert training.needs == (Source("input", 0), Source("output", 1))
+    assert training.needs == (BackwardSource("input", 0), BackwardSource("output", 1))
     assert sum(isinstance(node, Reduce) for node in training.backward([0]).graph.nodes()) == 1
 
 
 def test_create_graph_reads_no_statistic():
-    assert Source("output", 1) not in plan(graph_of(rms_norm(x))).backward([0], create_graph=True).sources
+    assert BackwardSource("output", 1) not in plan(graph_of(rms_norm(x))).backward([0], create_graph=True).sources
 
 
 def test_short_rows_save_no_statistic():
@@ -79,19 +83,19 @@ def test_a_maximum_that_finds_its_ties_is_not_saved():
 def test_a_result_is_read_in_place_of_two_inputs():
     h = add(x, residual)
     training = plan(graph_of(rms_norm(h), h))
-    assert training.needs == (Source("output", 1), Source("output", 2))
-    assert Source("output", 1) in training.backward([0], create_graph=True).sources
+    assert training.needs == (BackwardSource("output", 1), BackwardSource("output", 2))
+    assert BackwardSource("output", 1) in training.backward([0], create_graph=True).sources
 
 
 def test_a_rounded_result_never_decides_a_mask():
     h = add(x, residual)
     graph = graph_of(where(apply("gt", h, 0.3), h, 0), h)
-    assert plan(graph).needs == (Source("input", 0), Source("input", 1))
+    assert plan(graph).needs == (BackwardSource("input", 0), BackwardSource("input", 1))
 
 
 def test_a_result_that_frees_no_input_is_not_read():
     graph = graph_of(apply("exp", mul(x, residual)))
-    assert plan(graph).needs == (Source("input", 0), Source("input", 1))
+    assert plan(graph).needs == (BackwardSource("input", 0), BackwardSource("input", 1))
 
 
 def test_an_absent_cotangent_adds_no_nan():

@@ -126,3 +126,12 @@ def test_folding_keeps_a_statements_meaning_and_fits_the_width():
         folded = laid_out(lines)
         assert ast.dump(ast.parse("\n".join(folded))) == ast.dump(ast.parse("\n".join(lines)))
         assert max(map(len, folded)) <= WIDTH
+
+
+def test_a_comment_that_looks_like_a_kernel_changes_no_host_code(tmp_path):
+    def code(comment):
+        (folder := tmp_path / str(len(comment))).mkdir()
+        path = export(folder, f"op f(x: [N, D], s: str = 'a') {{\n    return x * 2  # {comment}\n}}")
+        return ast.unparse(ast.parse(path.read_text()))
+
+    assert code("tl.atomic_add(p, x), tl.multiple_of(p, 16)") == code("twice")

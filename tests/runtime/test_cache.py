@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from hand_written import ready, scale
+from hand_written import prepared, scale
 from stand_in import stand_in
 
 from topsc.runtime.host import private
 from topsc.runtime.launch import binaries, cache
-from topsc.runtime.launch.kernels import Kernel
+from topsc.runtime.launch.kernels import TritonKernel
 
 KEY = "ab" * 32
 
@@ -37,7 +37,7 @@ def compiles(monkeypatch):
 
 def run_as_a_new_process_would(plan=None):
     with stand_in():
-        assert ready(plan or scale(), "triton", 8)([torch.arange(8.0)], [1.0])[0].tolist() == [*range(0, 16, 2)]
+        assert prepared(plan or scale(), "triton", 8)([torch.arange(8.0)], [1.0])[0].tolist() == [*range(0, 16, 2)]
 
 
 def test_nothing_is_compiled_with_a_warm_cache(compiles):
@@ -49,7 +49,7 @@ def test_nothing_is_compiled_with_a_warm_cache(compiles):
 def test_another_signature_chip_or_triton_gets_its_own_binary(compiles, monkeypatch):
     run_as_a_new_process_would()
     run_as_a_new_process_would(scale(multiple=8))
-    binaries.binary(Kernel.of(scale().launches[0]), binaries.chip("sm_80"))
+    binaries.binary(TritonKernel.of(scale().launches[0]), binaries.chip("sm_80"))
     monkeypatch.setattr(triton, "__version__", "99.0")
     run_as_a_new_process_would()
     assert len(compiles) == cache.info().entries == 4
@@ -114,7 +114,7 @@ def test_tritons_own_cache_and_settings_are_not_touched(tmp_path, monkeypatch):
 def test_without_tritons_private_parts_its_own_cache_serves(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.setattr(private, "find", lambda path, fallback=None: fallback)
-    assert "ld.global" in binaries.binary(Kernel.of(scale().launches[0]), binaries.chip("sm_90")).asm["ptx"]
+    assert "ld.global" in binaries.binary(TritonKernel.of(scale().launches[0]), binaries.chip("sm_90")).asm["ptx"]
     assert list((tmp_path / "triton").rglob("*.cubin"))
 
 
@@ -182,7 +182,7 @@ with stand_in(), topsc.backend("triton"):
 def test_eight_threads_compile_once_while_others_interpret(compiles):
     def work(number):
         x = torch.full((8,), float(number))
-        return ready(scale(), ("triton", "interpret")[number % 2], 8)([x], [1.0])[0][0].item()
+        return prepared(scale(), ("triton", "interpret")[number % 2], 8)([x], [1.0])[0][0].item()
 
     with stand_in(), ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(16))) == [*range(0, 32, 2)]

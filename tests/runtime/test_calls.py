@@ -42,7 +42,7 @@ def test_a_new_float_is_neither_bound_nor_planned(driver, monkeypatch):
 def test_a_warm_training_step_prepares_nothing(driver, monkeypatch):
     op, x = fresh(), torch.randn(2, 8, requires_grad=True)
     op(x).backward(torch.ones(2, 8))
-    monkeypatch.setattr("topsc.runtime.programs.programs.Job.ready", None)
+    monkeypatch.setattr("topsc.runtime.programs.programs.Job.prepare", None)
     op(x).backward(torch.ones(2, 8))
     assert x.grad.unique().tolist() == [8]
 

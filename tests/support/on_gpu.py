@@ -13,7 +13,7 @@ import torch
 import triton
 
 from topsc.runtime.launch import machines
-from topsc.runtime.launch.ready import Launched, Ready
+from topsc.runtime.launch.prepared import Launched, PreparedCall
 from topsc.runtime.programs.programs import Job
 
 _one_driver = threading.RLock()  # the active driver is the whole process's
@@ -23,7 +23,7 @@ class Unwatched(Launched):
     __call__ = Launched.__call__  # `watching` patches the base class
 
 
-class Mirrored(Ready):
+class Mirrored(PreparedCall):
     """Whole storages are copied, so strides, offsets, alignment and overlap are those of the CPU tensors.
 
     `driving` makes the device's driver the active one. It is so only meanwhile, since some tests bring their own.
@@ -71,10 +71,10 @@ def real_driver():
 
 
 def mirror_interpreted_launches(monkeypatch, device, driving=nullcontext):
-    ready = Job.ready
+    prepared = Job.prepare
 
     def on_gpu(job):
         is_interpreted = job.backend == "interpret" and job.device.type == "cpu"
-        return Mirrored(job, device, driving) if is_interpreted else ready(job)
+        return Mirrored(job, device, driving) if is_interpreted else prepared(job)
 
-    monkeypatch.setattr(Job, "ready", on_gpu)
+    monkeypatch.setattr(Job, "prepare", on_gpu)

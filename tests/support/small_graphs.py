@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from topsc.dsl.ir.algebra import add, apply, broadcast, full, mul, where, with_extent
+from topsc.dsl.ir.algebra import add, apply, broadcast, full, mul, where
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
     Concat,
@@ -20,6 +20,7 @@ from topsc.dsl.ir.graph import (
     Slice,
     Take,
     topological,
+    with_extent,
 )
 from topsc.dsl.symbolic.sizes import ONE, ZERO, product, size, symbol
 from topsc.runtime.host.dtypes import TORCH_DTYPES

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from topsc.bench.device import Gpu
+from topsc.bench.device import Stopwatch
 from topsc.runtime.launch import machines, tables
 
 
@@ -85,7 +85,7 @@ class StandInCuda:
 
 def stand_in_gpu(cache_bytes=64):
     """Its kernels run in the interpreter, and its `torch.compile` stops short of Inductor."""
-    gpu = Gpu(StandInCuda(cache_bytes), "cpu", "interpret")
+    gpu = Stopwatch(StandInCuda(cache_bytes), "cpu", "interpret")
     gpu.compile = lambda function: torch.compile(function, backend="aot_eager", dynamic=False)
     gpu.bandwidth = 1e9
     return gpu

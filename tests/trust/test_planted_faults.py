@@ -11,19 +11,31 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 CATCHERS = ["tests/codegen/test_schedules.py", "tests/trust/test_random_programs.py"]
 FAULTS = {
-    "an offset off by one": ("codegen/lower/lowering.py", "place[axis] * step + start)", "place[axis] * step + start + 1)"),
-    "a dropped mask": ("codegen/kernel/loops.py", "        if dim in self.tiling.exact:", "        if dim.lane:"),
-    "a wrong gradient sign": ("dsl/transforms/derivatives.py", "neg(_over(mul(g, y), b))", "_over(mul(g, y), b)"),
+    "an offset off by one": (
+        "codegen/lower/lowering.py",
+        "place[axis] * step + start)",
+        "place[axis] * step + start + 1)",
+    ),
+    "a dropped mask": ("codegen/kernel/loops.py", "        if dim in self.tiling.unmasked:", "        if dim.lane:"),
+    "a wrong gradient sign": ("dsl/elementwise.py", "-(g * y).over(b)", "(g * y).over(b)"),
     "padding in a reduction": ("codegen/kernel/reductions.py", 'if live is None or self.op == "var":', "if True:"),
     "a late select": ("codegen/lower/lowering.py", 'Holds((compare("<", index,', 'Holds((compare("<", index - 1,'),
-    "a guard that is not recorded": ("dsl/symbolic/facts.py", "self._guards.append(relation if answer else ~relation)", "pass"),
+    "a guard that is not recorded": (
+        "dsl/symbolic/facts.py",
+        "self._guards.append(relation if answer else ~relation)",
+        "pass",
+    ),
     "a shuffled interleaving": ("codegen/kernel/expressions.py", "[even[0], odd[0], even[1], odd[1]]", "[*even, *odd]"),
-    "a loop that skips its first block": ("codegen/kernel/loops.py", '{counter} >= 0:"', '{counter} > 0:"'),
-    "shares that overwrite each other": ("codegen/schedule/partials.py", "start + first * strides[0]", "start"),
-    "a variance that forgets its shares' means": ("codegen/schedule/partials.py", 'apply("add", spread, between)', "spread"),
+    "a loop that skips its first block": ("codegen/emit/printer.py", '">= 0"', '"> 0"'),
+    "splits that overwrite each other": ("codegen/schedule/partials.py", "start + first * strides[0]", "start"),
+    "a variance that forgets its splits' means": (
+        "codegen/schedule/partials.py",
+        'apply("add", spread, between)',
+        "spread",
+    ),
     "a permutation that is not inverted": ("codegen/lower/lowering.py", "place[axes.index(axis)]", "place[axes[axis]]"),
     "a negative index that does not wrap": ("codegen/kernel/expressions.py", 'infix(index, "+", extent)', "index"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -36,8 +48,6 @@ def test_a_fault_has_one_place_to_go(fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(fault, tmp_path):
     package = shutil.copytree(ROOT / "src" / "topsc", tmp_path / "topsc")
-    for folder in ("grammar", "dsl", "codegen", "runtime"):
-        shutil.copytree(ROOT / folder, package / folder)
     path, right, wrong = FAULTS[fault]
     (package / path).write_text((ROOT / path).read_text().replace(right, wrong))
     environment = {**os.environ, "PYTHONPATH": str(tmp_path), "TOPSC_TEST_CACHE_DIR": str(tmp_path / "cache")}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from topsc.accuracy import errors
+from topsc.accuracy.answers import Answers, with_gradients
 from topsc.accuracy.errors import Comparison
 from topsc.api.decorating import Decorated
 from topsc.dsl.ir.graph import Node, topological
@@ -74,10 +75,6 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     if not report.holds:
         raise VerificationError(report)
     return report
-
-
-Answers = list[Tensor | None]
-"""Each result, and then the gradient of each leaf."""
 
 
 class _Trial:
@@ -178,17 +175,7 @@ class _Trial:
         if len(results) != len(self.cotangents):
             mine = count(len(self.cotangents), "result", "results")
             raise TopsError(f"{self.name} gives {mine}, but its body gives {len(results)}")
-        pairs = [
-            (y, cotangent.to(y))
-            for y, cotangent in zip(results, self.cotangents, strict=True)
-            if y.requires_grad and y.shape == cotangent.shape
-        ]
-        found: dict[int, Any] = {}
-        if pairs and leaves:
-            ends, cotangents = zip(*pairs, strict=True)
-            grads = torch.autograd.grad(ends, [*leaves.values()], cotangents, allow_unused=True)
-            found = dict(zip(leaves, grads, strict=True))
-        return [*(y.detach() for y in results), *map(found.get, self.leaves)]
+        return with_gradients(results, [leaves.get(key) for key in self.leaves], self.cotangents)
 
 
 def _compared(name: str, got: Any, want: Any, nodes: list[Node]) -> Comparison:

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from topsc.api.ops import Op
-from topsc.api.placing import Place
+from topsc.api.placing import SpecPlace
 from topsc.dsl.check.module import Module, load_file
 from topsc.dsl.check.spec import Spec
 from topsc.grammar.errors import SpecError
@@ -46,7 +46,7 @@ def op(spec: str | os.PathLike[str] | Op) -> Callable[[Function], Function]:
     Arguments go to the op's parameters of the same names, and a method finds the others on `self`. The function's own
     body is run only by `topsc.verify`, as the reference; it may be `...`.
     """
-    place = Place.of(inspect.currentframe().f_back)  # type: ignore[union-attr, arg-type]
+    place = SpecPlace.of(inspect.currentframe().f_back)  # type: ignore[union-attr, arg-type]
     source, name = (spec, None) if isinstance(spec, Op) else _load(spec, place)
 
     def decorate(function: Any) -> Any:
@@ -61,7 +61,7 @@ def op(spec: str | os.PathLike[str] | Op) -> Callable[[Function], Function]:
     return decorate
 
 
-def _load(spec: Any, place: Place) -> tuple[Module, str | None]:
+def _load(spec: Any, place: SpecPlace) -> tuple[Module, str | None]:
     if not isinstance(spec, str | os.PathLike):
         hint = '; write @topsc.op("op f(x: [N]) { ... }"), or @topsc.fuse to need no spec' * inspect.isfunction(spec)
         raise TypeError(
@@ -78,7 +78,7 @@ def _load(spec: Any, place: Place) -> tuple[Module, str | None]:
     raise SpecError(f"{place}: error: no such file: {' or '.join(map(os.path.abspath, tried))}")
 
 
-def _choose(module: Module, wanted: str, named: str | None, place: Place) -> Spec:
+def _choose(module: Module, wanted: str, named: str | None, place: SpecPlace) -> Spec:
     """The op that is named, or that has the function's name; else a file's only op, or a text's last."""
     if wanted in module.ops:
         return module.ops[wanted]
@@ -89,7 +89,7 @@ def _choose(module: Module, wanted: str, named: str | None, place: Place) -> Spe
     raise SpecError(f"{place}: error: {subject} has no op {wanted}; its ops are {', '.join(module.ops) or 'none'}")
 
 
-def _decorated(body: Any, op: Op, place: Place) -> Callable[..., Any]:
+def _decorated(body: Any, op: Op, place: SpecPlace) -> Callable[..., Any]:
     parameters = list(inspect.signature(body).parameters.values())
     owner = _owner(body, parameters, op.spec)
     _check(body, parameters[owner is not None :], owner, op.spec, place)
@@ -110,7 +110,7 @@ def _owner(body: Any, parameters: list[Parameter], spec: Spec) -> str | None:
     return first if is_method and all(parameter.name != first for parameter in spec.parameters) else None
 
 
-def _check(body: Any, parameters: list[Parameter], owner: str | None, spec: Spec, place: Place) -> None:
+def _check(body: Any, parameters: list[Parameter], owner: str | None, spec: Spec, place: SpecPlace) -> None:
     kinds = {parameter.name: parameter.kind for parameter in spec.parameters}
     start = f"{place}: error: {body.__qualname__}"
     for parameter in parameters:

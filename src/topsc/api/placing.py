@@ -11,7 +11,7 @@ from topsc.dsl.check.module import Module, load_text
 
 
 @dataclass(frozen=True)
-class Place:
+class SpecPlace:
     """A line of Python. `lines` has all of its file, or nothing where the source is not to be had."""
 
     file: str
@@ -19,10 +19,10 @@ class Place:
     lines: list[str]
 
     @staticmethod
-    def of(frame: FrameType) -> Place:
+    def of(frame: FrameType) -> SpecPlace:
         file = frame.f_code.co_filename
         linecache.checkcache(file)
-        return Place(file, frame.f_lineno, linecache.getlines(file, frame.f_globals))
+        return SpecPlace(file, frame.f_lineno, linecache.getlines(file, frame.f_globals))
 
     @property
     def folder(self) -> str:

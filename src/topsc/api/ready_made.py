@@ -13,7 +13,7 @@ from topsc.grammar.errors import ShapeError
 from topsc.grammar.limits import LIST_LENGTH
 from topsc.runtime.call.operators import Operator
 
-Ints = Sequence[int] | Tensor
+IntList = Sequence[int] | Tensor
 
 # Saved programs find these ops by their names and the digest of the file, so neither may change.
 _specs = load_file(Path(__file__).with_suffix(".tops")).ops
@@ -114,7 +114,7 @@ def depth_concat(xs: Sequence[Tensor], order: str = "NCHW") -> Tensor:
 
 def split(
     x: Tensor,
-    sizes: Ints | None = None,
+    sizes: IntList | None = None,
     axis: int | None = None,
     *,
     parts: int | None = None,
@@ -149,13 +149,13 @@ def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
 
 
 def split_by_lengths(
-    x: Tensor, lengths: Ints, parts: int, axis: int | None = None, *, order: str | None = None
+    x: Tensor, lengths: IntList, parts: int, axis: int | None = None, *, order: str | None = None
 ) -> list[Tensor]:
     """Groups `lengths` into `parts` equal runs, and cuts `x` so that part `k` is as long as the sum of run `k`."""
     return _split_by_lengths(x, lengths, parts, _axis("split_by_lengths", axis, order))
 
 
-def depth_split(x: Tensor, sizes: Ints, order: str = "NCHW") -> list[Tensor]:
+def depth_split(x: Tensor, sizes: IntList, order: str = "NCHW") -> list[Tensor]:
     """Cuts `x` along its channels: axis 1 for `"NCHW"`, the last for `"NHWC"`."""
     return _split_sizes["depth_split"](x, sizes, _axis("depth_split", None, order), False)
 
@@ -165,7 +165,7 @@ def shape(x: Tensor) -> Tensor:
     return _shape(x)
 
 
-def reduced_shape(x: Tensor | Sequence[int], axis: int | Ints | None = None) -> Tensor:
+def reduced_shape(x: Tensor | Sequence[int], axis: int | IntList | None = None) -> Tensor:
     """The shape of a tensor, or a list of sizes, with 1 at each `axis` (all by default), as a CPU int32 tensor."""
     sizes = x.shape if isinstance(x, Tensor) else x
     axes = list(range(len(sizes))) if axis is None else [axis] if isinstance(axis, Integral) else axis

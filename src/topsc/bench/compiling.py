@@ -11,7 +11,7 @@ from typing import Any
 from topsc.api.ops import Op
 from topsc.bench.workload import Record, inspected
 from topsc.dsl.check.module import Module, from_source
-from topsc.runtime.launch.kernels import Kernel
+from topsc.runtime.launch.kernels import TritonKernel
 
 _RUNS = 3
 
@@ -34,7 +34,7 @@ def variants(op: Op, calls: Iterable[Sequence[Any]], arch: str) -> Record:
     for given in calls:
         report, count = inspected(op, given, arch), count + 1
         for launch in (*report.forward, *report.backward):
-            kernels[launch.name].add(Kernel.of(launch.plan))
+            kernels[launch.name].add(TritonKernel.of(launch.plan))
         for place, side in enumerate((report.forward_pass, report.backward_pass)):
             plans[place].add(side and side.plan)
     return {

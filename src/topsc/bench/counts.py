@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from topsc.bench.workload import (
     EAGER,
     TOPSC,
-    Function,
+    Contender,
     Record,
     Workload,
     differentiable,
@@ -66,7 +66,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return tensor.itemsize * math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
-def _eager(reference: Function, given: Sequence[Any]) -> tuple[list[int], list[int]]:
+def _eager(reference: Contender, given: Sequence[Any]) -> tuple[list[int], list[int]]:
     # An op with no tensor among its arguments makes its results on the default device.
     with nullcontext() if tensors(given) else torch.device("meta"), _Meter() as forward:
         results = reference(*given)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch._dynamo
 
-from topsc.bench.workload import Function
+from topsc.bench.workload import Contender
 from topsc.codegen.cost.target import Target
 from topsc.dsl.collector import collector_paused
 from topsc.runtime.launch import machines
 
-Work = Callable[[], Any]
+Timed = Callable[[], Any]
 
 ROUNDS = 9
 _FASTEST_CLOCK = 3e9
@@ -25,7 +25,7 @@ _LONGEST_SPIN = 0.1
 _UNKNOWN_CACHE_BYTES = 256 << 20
 
 
-class Gpu:
+class Stopwatch:
     """The current GPU. Tests give it a stand-in for `torch.cuda`, with a `device` and a `backend` to match."""
 
     def __init__(self, cuda: Any = torch.cuda, device: str = "cuda", backend: str = "triton") -> None:
@@ -43,17 +43,17 @@ class Gpu:
     def target(self) -> Target:
         return machines.machine_for(self.backend, self.device).target
 
-    def compile(self, function: Function) -> Function:
+    def compile(self, function: Contender) -> Contender:
         """One function may serve many workloads, and past Dynamo's limit it would run as it is, in silence."""
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         return torch.compile(function, dynamic=False)
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: Timed) -> float:
         """From an event before the work to one after it. If the host is the slower, this is the host's time."""
         self.cuda.synchronize()
         return self._between_events(work)[0]
 
-    def cold_seconds(self, work: Work, queueing: float) -> tuple[float, float]:
+    def cold_seconds(self, work: Timed, queueing: float) -> tuple[float, float]:
         """The device's own time, from a cache that holds none of the work's tensors; and the host's time to queue it.
 
         The device first spins for longer than the `queueing` that the host needs, so that it never waits for the host.
@@ -64,7 +64,7 @@ class Gpu:
         spin(int(min(2 * queueing + _HEAD_START, _LONGEST_SPIN) * _FASTEST_CLOCK))
         return self._between_events(work)
 
-    def _between_events(self, work: Work) -> tuple[float, float]:
+    def _between_events(self, work: Timed) -> tuple[float, float]:
         before, after = self.cuda.Event(enable_timing=True), self.cuda.Event(enable_timing=True)
         with collector_paused():
             start = time.perf_counter()
@@ -75,14 +75,14 @@ class Gpu:
         after.synchronize()
         return before.elapsed_time(after) / 1e3, queueing
 
-    def captured(self, work: Work) -> Work:
+    def captured(self, work: Timed) -> Timed:
         """What replays the work as a CUDA graph. It must have run once, so that nothing is compiled meanwhile."""
         graph = self.cuda.CUDAGraph()
         with self.cuda.graph(graph):
             work()
         return graph.replay
 
-    def peak_bytes(self, work: Work) -> int:
+    def peak_bytes(self, work: Timed) -> int:
         """The most that the work holds at once, beyond what was allocated before it."""
         self.cuda.reset_peak_memory_stats()
         before = self.cuda.memory_allocated()

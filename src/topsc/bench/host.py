@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from topsc.bench import wrappers
-from topsc.bench.workload import COMPILED, TOPSC, Function, Record, Workload, differentiable
+from topsc.bench.workload import COMPILED, TOPSC, Contender, Record, Workload, differentiable
 from topsc.dsl.collector import collector_paused
 from topsc.runtime.host import private
 from topsc.runtime.host.backends import backend
@@ -41,7 +41,7 @@ class _IdleDriver:
     def get_current_target(self) -> Any:
         return binaries.chip(_ARCH)
 
-    def launcher_cls(self, source: Any, metadata: Any) -> Function:
+    def launcher_cls(self, source: Any, metadata: Any) -> Contender:
         return wrappers.launch_nothing
 
 
@@ -62,7 +62,7 @@ def host_times(workload: Workload) -> Record:
     times = {}
     for mode, training in [("inference", False)] + [("training", True)] * bool(differentiable(given)):
         with torch.set_grad_enabled(training):
-            contenders: dict[str, Function] = {
+            contenders: dict[str, Contender] = {
                 TOPSC: op,
                 WRAPPER: wrappers.hand_written(op, given, _ARCH, bare=False),
                 BARE: wrappers.hand_written(op, given, _ARCH, bare=True),
@@ -74,7 +74,7 @@ def host_times(workload: Workload) -> Record:
     return times
 
 
-def _race(contenders: Mapping[str, Function], given: Sequence[Any]) -> dict[str, float]:
+def _race(contenders: Mapping[str, Contender], given: Sequence[Any]) -> dict[str, float]:
     """Each one's best round. They take turns, so that a busy spell on the machine slows all alike."""
     calls = {}
     for name, function in contenders.items():

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from topsc.api.ops import Op
-from topsc.bench.workload import Function, bound, defined, header, input_expressions
+from topsc.bench.workload import Contender, bound, defined, header, input_expressions
+from topsc.dsl.elementwise import operators
 from topsc.dsl.ir.graph import (
     Broadcast,
     Concat,
@@ -30,17 +31,14 @@ from topsc.dsl.ir.graph import (
     Take,
     topological,
 )
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Shape, Values
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|", "xor": "^"},
-}
+_OPERATORS = operators()
 
 
-def as_pytorch(op: Op, given: Sequence[Any]) -> Function:
+def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
     """A function of the op's parameters, for arguments with the shapes, dtypes and scalars of these, on any device."""
     call = bound(op, given)
     graph, values = call.job.program.graph, call.job.with_floats(call.floats)
@@ -56,7 +54,7 @@ def as_pytorch(op: Op, given: Sequence[Any]) -> Function:
         if result.kind in ("tensor", "list"):
             results += [outputs[place] for place in result.outputs]
         elif result.kind != "number":
-            numbers = [reals.evaluate(number, values) for number in result.numbers]
+            numbers = [host_floats.evaluate(number, values) for number in result.numbers]
             results.append(f"torch.tensor({numbers}, dtype=torch.int32)")
     lines = [header("reference", op), *writer.lines, f"    return [{', '.join(results)}]"]
     return defined("reference", lines, {"inf": torch.inf, "nan": torch.nan})
@@ -91,7 +89,7 @@ class _Writer:
     def scalar(self, constant: Constant) -> str:
         dtype = constant.dtype
         kind = float if dtype.is_float else int if dtype.is_integer else bool
-        return f"({kind(reals.evaluate(constant.value, self.values))!r})"
+        return f"({kind(host_floats.evaluate(constant.value, self.values))!r})"
 
     def operands(self, nodes: Sequence[Node]) -> list[str]:
         """Constants as Python's scalars, so long as one tensor is left to give the shape and the dtype."""

@@ -8,21 +8,21 @@ import torch
 
 from topsc.api.ops import Op
 from topsc.bench import timing
-from topsc.bench.device import Gpu
+from topsc.bench.device import Stopwatch
 from topsc.bench.values import Answer
 from topsc.bench.workload import Record, Workload, inspected
 from topsc.reports.inspection import Pass
 from topsc.runtime.host.backends import backend
 from topsc.runtime.launch import tuning
-from topsc.runtime.launch.kernels import Kernel
-from topsc.runtime.launch.tuning import Choice
+from topsc.runtime.launch.kernels import TritonKernel
+from topsc.runtime.launch.tuning import Tuned
 
-RULE = Choice()
-CHOICES = [Choice(tile, warps) for tile in (512, 1024, 2048, 4096) for warps in (None, 4, 8, 16)]
+RULE = Tuned()
+CHOICES = [Tuned(tile, warps) for tile in (512, 1024, 2048, 4096) for warps in (None, 4, 8, 16)]
 _GAIN = 1.02  # less may be noise, and then the rule stands
 
 
-def tune(workload: Workload, gpu: Gpu) -> Record:
+def tune(workload: Workload, gpu: Stopwatch) -> Record:
     """For each pass: what was kept, its time and the rule's, and what was refused."""
     given = workload.arguments("meta")
     report = inspected(workload.op, given, gpu.arch)
@@ -35,9 +35,9 @@ def tune(workload: Workload, gpu: Gpu) -> Record:
     return found
 
 
-def _search(workload: Workload, gpu: Gpu, passes: dict[str, Pass | None]) -> Record:
+def _search(workload: Workload, gpu: Stopwatch, passes: dict[str, Pass | None]) -> Record:
     answer = Answer(workload, gpu.device)
-    times: dict[Choice, list[float]] = {}
+    times: dict[Tuned, list[float]] = {}
     refused: list[Record] = []
     seen: set[Any] = set()
     for choice in dict.fromkeys([RULE, *CHOICES]):
@@ -65,7 +65,7 @@ def _search(workload: Workload, gpu: Gpu, passes: dict[str, Pass | None]) -> Rec
     return found
 
 
-def _launches(op: Op, workload: Workload, gpu: Gpu) -> tuple[Any, ...]:
+def _launches(op: Op, workload: Workload, gpu: Stopwatch) -> tuple[Any, ...]:
     """Two choices that give the same kernels and grids are timed once."""
     report = inspected(op, workload.arguments("meta"), gpu.arch)
-    return tuple((Kernel.of(launch.plan), launch.grid) for launch in (*report.forward, *report.backward))
+    return tuple((TritonKernel.of(launch.plan), launch.grid) for launch in (*report.forward, *report.backward))

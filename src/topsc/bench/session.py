@@ -19,14 +19,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 import topsc
 from topsc.bench import compiling, counts, host, search, timing
-from topsc.bench.device import Gpu
+from topsc.bench.device import Stopwatch
 from topsc.bench.workload import TOPSC, Record, Workload
 
 DEFAULT_ARCH = "sm_90"
 
 
 @dataclass(frozen=True)
-class Step:
+class Measurement:
     """One part of the benchmark of the workload `name`. What `measure` gives is merged into that workload's record.
 
     `warm_up` compiles what `measure` needs, and may share the GPU with other processes.
@@ -38,11 +38,13 @@ class Step:
     warm_up: Callable[[], None] = lambda: None
 
 
-def find_gpu() -> Gpu | None:
-    return Gpu() if torch.cuda.is_available() else None
+def find_gpu() -> Stopwatch | None:
+    return Stopwatch() if torch.cuda.is_available() else None
 
 
-def steps_for(full: Workload, small: Workload, decode: Workload | None, gpu: Gpu | None, tune: bool) -> list[Step]:
+def steps_for(
+    full: Workload, small: Workload, decode: Workload | None, gpu: Stopwatch | None, tune: bool
+) -> list[Measurement]:
     """Every part that this machine can measure. The three workloads are one op at three sets of sizes."""
     arch = gpu.arch if gpu else DEFAULT_ARCH
     parts: dict[str, Callable[[], Record]] = {}
@@ -51,17 +53,17 @@ def steps_for(full: Workload, small: Workload, decode: Workload | None, gpu: Gpu
     parts["counts"] = lambda: counts.count(full, arch)
     parts["compile"] = lambda: {"compile": {TOPSC: compiling.seconds_to_source(full.op, full.arguments("meta"), arch)}}
     parts["host"] = lambda: {"host": host.host_times(small)}
-    steps = [Step(full.name, part, measure) for part, measure in parts.items()]
+    steps = [Measurement(full.name, part, measure) for part, measure in parts.items()]
     if gpu:
         warm_up = partial(timing.warm_up, full, gpu)
-        steps.append(Step(full.name, "gpu", lambda: {"gpu": timing.time_passes(full, gpu)}, warm_up))
+        steps.append(Measurement(full.name, "gpu", lambda: {"gpu": timing.time_passes(full, gpu)}, warm_up))
     if gpu and decode:
         warm_up = partial(torch.no_grad()(timing.warm_up), decode, gpu)
-        steps.append(Step(full.name, "decode", lambda: {"decode": timing.time_decode(decode, gpu)}, warm_up))
+        steps.append(Measurement(full.name, "decode", lambda: {"decode": timing.time_decode(decode, gpu)}, warm_up))
     return steps
 
 
-def begin(gpu: Gpu | None) -> Record:
+def begin(gpu: Stopwatch | None) -> Record:
     """The results of a run in which nothing is measured yet."""
     machine = {
         "cpu": f"{_processor()}, {os.cpu_count()} cores",
@@ -73,7 +75,7 @@ def begin(gpu: Gpu | None) -> Record:
     return {"machine": machine, "versions": {"topsc": topsc.__version__, **versions}, "workloads": {}}
 
 
-def run(steps: Sequence[Step], results: Record) -> Iterator[Step]:
+def run(steps: Sequence[Measurement], results: Record) -> Iterator[Measurement]:
     """Yields each step once it is in the results. One that fails goes under `failures`, and the others still run."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description:28}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())

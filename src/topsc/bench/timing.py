@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from topsc.api.ops import Op
-from topsc.bench.device import ROUNDS, Gpu
+from topsc.bench.device import ROUNDS, Stopwatch
 from topsc.bench.values import Answer, cotangents_for
-from topsc.bench.workload import COMPILED, EAGER, TOPSC, Function, Record, Workload, gradients, tensors
+from topsc.bench.workload import COMPILED, EAGER, TOPSC, Contender, Record, Workload, gradients, tensors
 from topsc.grammar.errors import TopsError
 from topsc.runtime.host.backends import backend
 
@@ -28,20 +28,20 @@ class WrongValues(TopsError):
     """An op whose kernels do not give the right answer, and so is not timed."""
 
 
-def time_passes(workload: Workload, gpu: Gpu) -> Record:
+def time_passes(workload: Workload, gpu: Stopwatch) -> Record:
     """For each contender: its error, the device's `seconds` in each pass, and the `peak_bytes` of both together."""
     return _each_contender(workload, gpu, lambda function: _both_passes(function, workload, gpu))
 
 
-def time_decode(workload: Workload, gpu: Gpu) -> Record:
+def time_decode(workload: Workload, gpu: Stopwatch) -> Record:
     """For each contender: its error, and the seconds of a call in a run of them, `plain` and in a CUDA `graph`."""
     with torch.no_grad():
         return _each_contender(workload, gpu, lambda function: _decode(function, workload, gpu))
 
 
-def warm_up(workload: Workload, gpu: Gpu) -> None:
+def warm_up(workload: Workload, gpu: Stopwatch) -> None:
     """Calls each contender that compiles."""
-    contenders: list[Function] = [workload.op, gpu.compile(workload.reference), *workload.peers.values()]
+    contenders: list[Contender] = [workload.op, gpu.compile(workload.reference), *workload.peers.values()]
     for function in contenders:
         given = workload.arguments(gpu.device)
         with backend(gpu.backend):
@@ -49,7 +49,7 @@ def warm_up(workload: Workload, gpu: Gpu) -> None:
             gradients(results, given, cotangents_for(results) if torch.is_grad_enabled() else [])
 
 
-def _each_contender(workload: Workload, gpu: Gpu, measure: Callable[[Function], Record]) -> Record:
+def _each_contender(workload: Workload, gpu: Stopwatch, measure: Callable[[Contender], Record]) -> Record:
     """A peer whose values differ is timed all the same, and one that breaks is noted; topsc may do neither."""
     op = Op(workload.op.spec)  # one that was called before it was tuned would keep its launches
     answer = Answer(workload, gpu.device)
@@ -76,7 +76,7 @@ def described(failure: Exception) -> str:
     return f"{type(failure).__name__}: {next(iter(str(failure).strip().splitlines()), '')}"
 
 
-def _both_passes(function: Function, workload: Workload, gpu: Gpu) -> Record:
+def _both_passes(function: Contender, workload: Workload, gpu: Stopwatch) -> Record:
     seconds = pass_seconds(function, workload, gpu)
     given = workload.arguments(gpu.device)
     cotangents = cotangents_for(function(*given))
@@ -84,7 +84,7 @@ def _both_passes(function: Function, workload: Workload, gpu: Gpu) -> Record:
     return {"seconds": seconds, "peak_bytes": peak}
 
 
-def pass_seconds(function: Function, workload: Workload, gpu: Gpu) -> list[float]:
+def pass_seconds(function: Contender, workload: Workload, gpu: Stopwatch) -> list[float]:
     """The median time of each pass, in batches over copies of the inputs, so that no call finds its own in the cache.
 
     Each backward pass has a forward pass of its own, since a peer may overwrite what it saved.
@@ -118,7 +118,7 @@ def pass_seconds(function: Function, workload: Workload, gpu: Gpu) -> list[float
     return [*(statistics.median(each[_WARM_UP:]) for each in times), 0.0][:2]
 
 
-def _decode(function: Function, workload: Workload, gpu: Gpu) -> Record:
+def _decode(function: Contender, workload: Workload, gpu: Stopwatch) -> Record:
     given: Sequence[Any] = workload.arguments(gpu.device)
 
     def calls() -> None:

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.bench.workload import Function, Workload, differentiable, gradients, tensors
+from topsc.accuracy import errors
+from topsc.accuracy.answers import Answers, with_gradients
+from topsc.bench.workload import Contender, Workload, differentiable, tensors
+from topsc.runtime.host.dtypes import DTYPES
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _EIGHT_BITS = 0.1
@@ -37,7 +40,7 @@ class Answer:
         self.tolerance = max(floats, default=0.0)
         self.expected = _run(workload.exact, given) if workload.exact else _run(workload.reference, _widened(given))
 
-    def error_of(self, function: Function) -> float:
+    def error_of(self, function: Contender) -> float:
         """The worst, over results and gradients, of the norm of the error over the norm of the answer."""
         found = _run(function, self.workload.arguments(self.device))
         if len(found) != len(self.expected):
@@ -45,14 +48,15 @@ class Answer:
         return max(map(_error, found, self.expected), default=0.0)
 
 
-def _run(function: Function, given: Sequence[Any]) -> list[Tensor]:
+def _run(function: Contender, given: Sequence[Any]) -> Answers:
     """The results, and then the gradients if they are on."""
     torch.manual_seed(0)  # for dropout
     results = function(*given)
-    found = [result.detach() for result in tensors(results)]
-    grads = gradients(results, given, cotangents_for(results) if torch.is_grad_enabled() else [])
-    inputs = differentiable(given)
-    return found + [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=False)]
+    ends = tensors(results)
+    if not torch.is_grad_enabled():
+        return [*ends]
+    cotangents = iter(cotangents_for(results))
+    return with_gradients(ends, differentiable(given), [next(cotangents) if y.requires_grad else y for y in ends])
 
 
 def _widened(value: Any) -> Any:
@@ -67,13 +71,9 @@ def _wider(tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.itemsize < 4 else torch.float64
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:
-        return math.inf
-    if not found.is_floating_point():
-        return 0.0 if torch.equal(found, expected.to(found.dtype)) else math.inf
-    found, expected = found.to(_wider(found)), expected.to(_wider(found))
-    agree = (found == expected) | (found.isnan() & expected.isnan())
-    distance = float(torch.where(agree, 0, found - expected).norm())
-    size = float(expected.nan_to_num(0, 0, 0).norm())
-    return distance / (size or 1.0) if math.isfinite(distance) else math.inf
+def _error(found: Tensor | None, expected: Tensor | None) -> float:
+    model = expected if found is None else found
+    if model is None:
+        return 0.0
+    error = errors.measured("", DTYPES[model.dtype], found, expected, 0).error
+    return math.inf if error and not model.is_floating_point() else error

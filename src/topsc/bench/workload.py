@@ -14,7 +14,7 @@ from topsc.reports import inspection
 from topsc.runtime.call import arguments
 from topsc.runtime.call.operators import Bound
 
-Function = Callable[..., Any]
+Contender = Callable[..., Any]
 Record = dict[str, Any]
 """Measurements as plain data, ready for JSON. Times are in seconds, and a pair is forward and then backward."""
 
@@ -34,9 +34,9 @@ class Workload:
     name: str
     op: Op
     arguments: Callable[[Any], Sequence[Any]]
-    reference: Function
-    peers: Mapping[str, Function] = field(default_factory=dict)
-    exact: Function | None = None
+    reference: Contender
+    peers: Mapping[str, Contender] = field(default_factory=dict)
+    exact: Contender | None = None
     floor: tuple[int, int] | None = None
     allowed: tuple[int, int] | None = None
 

@@ -10,7 +10,7 @@ import triton
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition  # type: ignore[import-untyped]
 
 from topsc.api.ops import Op
-from topsc.bench.workload import Function, bound, defined, header, input_expressions, inspected, tensors
+from topsc.bench.workload import Contender, bound, defined, header, input_expressions, inspected, tensors
 from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.plan import Launch
@@ -18,14 +18,14 @@ from topsc.dsl.symbolic.sizes import Shape
 from topsc.reports.inspection import Pass
 from topsc.runtime.host import private
 from topsc.runtime.host.dtypes import TORCH_DTYPES
-from topsc.runtime.launch.kernels import Kernel, function_of
+from topsc.runtime.launch.kernels import TritonKernel, function_of
 
 
 def launch_nothing(*arguments: Any) -> None:
     pass
 
 
-def hand_written(op: Op, given: Sequence[Any], arch: str, bare: bool) -> Function:
+def hand_written(op: Op, given: Sequence[Any], arch: str, bare: bool) -> Contender:
     """The least that a person would write around the op's kernels: no check, and every size a literal.
 
     It launches with `kernel[grid](...)`, or if `bare` hands addresses straight to the launcher. Where gradients are
@@ -108,10 +108,10 @@ def _empty_kernel(launch: Launch) -> Any:
     """It has the launch's signature, which is all that the host's time depends on, and compiles at once."""
     names = [f"a{i}" + ": tl.constexpr" * isinstance(each, Constexpr) for i, each in enumerate(launch.parameters)]
     source = f"import triton\nimport triton.language as tl\n\n@triton.jit\ndef empty({', '.join(names)}):\n    pass\n"
-    return triton.jit(function_of(Kernel("empty", source, (), ())).fn)  # a new one, bound to no earlier driver
+    return triton.jit(function_of(TritonKernel("empty", source, (), ())).fn)  # a new one, bound to no earlier driver
 
 
-def compiled(reference: Function) -> Function:
+def compiled(reference: Contender) -> Contender:
     """`torch.compile`, with the least that Inductor's code could do in its place: allocate, and launch once, bare.
 
     Dynamo's guards and AOTAutograd's wrappers are real, so its time is a lower bound on that of a compiled call.
@@ -123,7 +123,7 @@ def compiled(reference: Function) -> Function:
     return torch.compile(reference, backend=compiler, dynamic=False)
 
 
-def _allocating(module: torch.fx.GraphModule, examples: Any) -> Function:
+def _allocating(module: torch.fx.GraphModule, examples: Any) -> Contender:
     inputs = module.graph.find_nodes(op="placeholder")
     names = {node: f"b{place}" for place, node in enumerate(inputs)}
     lines = [f"def run({', '.join(names.values())}):"]

@@ -16,7 +16,7 @@ from topsc.api.ops import Op
 from topsc.capture import explanation, partial_gradients
 from topsc.capture.aten.terms import Inexpressible, Leaf, Reshape, Stored, Term, reshape
 from topsc.capture.checkpoints import restore_checkpoints
-from topsc.capture.regions.cutting import Cut, cut
+from topsc.capture.regions.cutting import RegionCut, cut
 from topsc.capture.regions.fates import Custody
 from topsc.capture.regions.writing import Written, write
 from topsc.capture.trace import modes
@@ -125,7 +125,7 @@ class _Builder:
         assert isinstance(role, Covered)
         return role
 
-    def _written(self, region: Cut, work: list[Work]) -> Written:
+    def _written(self, region: RegionCut, work: list[Work]) -> Written:
         inside = region.views.union(region.members)
         inputs: dict[tuple[fx.Node, int | None], Term] = {}
         merged: dict[Term, Term] = {}
@@ -145,7 +145,7 @@ class _Builder:
         exact = [self.precision.is_exact(term) for term in terms]
         return write(terms, orders, exact, resolve, [item.op for item in work])
 
-    def _call(self, region: Cut) -> None:
+    def _call(self, region: RegionCut) -> None:
         work = [item for node in region.members for item in self._covered(node).work]
         written = self._written(region, work)
         leaves = [argument.node for argument in written.arguments if isinstance(argument, Leaf)]
@@ -162,7 +162,7 @@ class _Builder:
             value = example(node)
             self.made[node] = next(items) if isinstance(value, Tensor) else [next(items) for _ in value]
 
-    def _fates(self, region: Cut, inputs: list[fx.Node]) -> Fates | None:
+    def _fates(self, region: RegionCut, inputs: list[fx.Node]) -> Fates | None:
         if not any(tensor.requires_grad for tensor in examples(region.results)):
             return None
         results = [node for node in region.results for _ in self._covered(node).terms]
@@ -173,7 +173,7 @@ class _Builder:
             return source[index]
         return self.graph.call_function(operator.getitem, (source, index))
 
-    def _argument(self, value: Any, region: Cut) -> Any:
+    def _argument(self, value: Any, region: RegionCut) -> Any:
         if isinstance(value, Leaf):
             return self.made[value.node] if value.item is None else self._item(self.made[value.node], value.item)
         given = (source for node in (*region.members, *region.views) for source in node.all_input_nodes)

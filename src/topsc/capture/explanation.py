@@ -19,7 +19,7 @@ from topsc.capture.trace import reasons, symbols
 from topsc.capture.trace.nodes import tensors_in
 from topsc.capture.trace.recording import moves_data
 from topsc.capture.trace.roles import Kept, Work
-from topsc.reports.inspection import Launch
+from topsc.reports.inspection import InspectedLaunch
 from topsc.runtime.host.private import is_traced
 
 
@@ -32,7 +32,7 @@ class Region:
     op: Op = field(repr=False)
     ops: tuple[str, ...]
     eager_bytes: int
-    launches: tuple[Launch, ...] = field(repr=False)
+    launches: tuple[InspectedLaunch, ...] = field(repr=False)
     where: str
 
     @property

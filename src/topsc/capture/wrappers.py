@@ -8,15 +8,15 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-Function = Callable[..., Any]
+PlainFunction = Callable[..., Any]
 
 
-def knows_itself(function: Function) -> bool:
+def knows_itself(function: PlainFunction) -> bool:
     """Whether its closure holds both itself and a function that it wraps."""
     return any(_held(cell) is function for cell in _cells(function)) and _wrapped(function) is not None
 
 
-def rewrapped(wrapper: Any, change: Callable[[Function], Function], replaces: bool) -> Function:
+def rewrapped(wrapper: Any, change: Callable[[PlainFunction], PlainFunction], replaces: bool) -> PlainFunction:
     """A copy of the wrapper around `change(wrapped)`. With `replaces` it knows itself, and otherwise the original."""
     wrapped, itself = _wrapped(wrapper), CellType(wrapper)
     assert wrapped is not None
@@ -29,7 +29,7 @@ def rewrapped(wrapper: Any, change: Callable[[Function], Function], replaces: bo
     return functools.update_wrapper(copy, wrapper)
 
 
-def _cells(function: Function) -> tuple[CellType, ...]:
+def _cells(function: PlainFunction) -> tuple[CellType, ...]:
     return (function.__closure__ or ()) if isinstance(function, FunctionType) else ()
 
 
@@ -39,7 +39,7 @@ def _held(cell: CellType) -> Any:
     return None
 
 
-def _wrapped(wrapper: Function) -> Function | None:
+def _wrapped(wrapper: PlainFunction) -> PlainFunction | None:
     """The function in its closure that `functools.wraps` named, or else the only one with a `forward`'s name."""
     others = [held for held in map(_held, _cells(wrapper)) if isinstance(held, FunctionType) and held is not wrapper]
     named = [held for held in others if held is getattr(wrapper, "__wrapped__", None)]

@@ -12,10 +12,10 @@ from topsc.dsl.check.spec import Spec, TensorType
 from topsc.dsl.semantics import hints
 from topsc.dsl.semantics.promotion import DTYPE_NAMES
 from topsc.export.variants import ranks
-from topsc.export.variants.kinds import Request, fixed_parameters
+from topsc.export.variants.calls import VariantRequest, fixed_parameters
 
 
-def read_requests(options: argparse.Namespace, module: Module) -> list[Request]:
+def read_requests(options: argparse.Namespace, module: Module) -> list[VariantRequest]:
     examples = calls.examples(options, large=True, module=module)
     specs = [example.spec for example in examples]
     for words in options.also:
@@ -31,7 +31,9 @@ def read_requests(options: argparse.Namespace, module: Module) -> list[Request]:
     for example in examples:
         ranked = {name: _ranks(value) for name, value in example.arguments.items() if _ranks(value)}
         own = {name: order for name, order in orders.items() if ranked.get(name) == {len(order)}}
-        request = Request(example.spec, example.arguments, own, example.frozen.intersection(ranked), options.keep_rank)
+        request = VariantRequest(
+            example.spec, example.arguments, own, example.frozen.intersection(ranked), options.keep_rank
+        )
         requests.append(request)
         missing += _missing(example, request)
     for name, order in orders.items():
@@ -92,7 +94,7 @@ def _ranks(value: object) -> set[int]:
     return {len(item.shape) for item in (value if isinstance(value, list) else [value]) if isinstance(item, TensorType)}
 
 
-def _missing(example: calls.Example, request: Request) -> list[str]:
+def _missing(example: calls.Example, request: VariantRequest) -> list[str]:
     """What the graph depends on, where neither the command nor a default says what it is."""
     spec, arguments, needs = example.spec, example.arguments, []
     fixed = fixed_parameters(spec, example.call.instance).values()

@@ -114,7 +114,7 @@ def _refuse_if_too_large(example: calls.Example, memory: int) -> None:
 
 def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[bool, list[Traffic]]:
     """Prints both passes. It gives whether all errors are within their limits, and what each pass moves."""
-    from topsc.cli.comparing import compare
+    from topsc.accuracy.comparing import compare
     from topsc.reports.traffic import of_passes
 
     found = chips.inspect(example, arch)
@@ -122,7 +122,7 @@ def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[
     if backend == "interpret" and programs > _SLOW_PROGRAMS:
         print(f"Interpreting {programs:,} programs one by one; smaller sizes are quicker.", file=sys.stderr)
     traffic = of_passes(found)
-    passes = compare(example, device, backend)
+    passes = compare(example.spec, example.call, example.tensors, device, backend)
     rows = {name: _rows(comparisons) for name, comparisons in passes.items()}
     lines = iter(table([row for each in rows.values() for row in each]))
     for name, each in rows.items():

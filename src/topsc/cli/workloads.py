@@ -8,7 +8,7 @@ from typing import Any
 
 from topsc.api.ops import Op
 from topsc.bench.reference import as_pytorch
-from topsc.bench.workload import Function, Workload, bound
+from topsc.bench.workload import Contender, Workload, bound
 from topsc.cli import calls, chips
 from topsc.cli.calls import Example
 from topsc.cli.errors import UsageError
@@ -19,7 +19,7 @@ _SMALL_ELEMENTS = 1 << 14  # a larger tensor would have the host times measure t
 _DECODE_ELEMENTS = 1 << 22
 
 
-def workload_of(example: Example, reference: Function | None) -> Workload:
+def workload_of(example: Example, reference: Contender | None) -> Workload:
     """With no `reference` from the user, the peers run the op's own graph, and the `torch` backend gives the answer."""
     op = Op(example.spec)
 
@@ -53,7 +53,7 @@ def is_decode_sized(example: Example) -> bool:
     return chips.largest_tensor(example) <= _DECODE_ELEMENTS
 
 
-def function_at(place: str) -> Function:
+def function_at(place: str) -> Contender:
     """The function that `FILE.py:NAME` names."""
     file, _, name = place.rpartition(":")
     if not (file and name):

@@ -19,8 +19,8 @@ from topsc.dsl.symbolic.sizes import Values
 from topsc.dsl.transforms.keeping import Fates
 from topsc.runtime.call.operators import Bound
 from topsc.runtime.host.installed import require_triton
-from topsc.runtime.launch.kernels import Kernel, chip_named
-from topsc.runtime.launch.ready import Ready
+from topsc.runtime.launch.kernels import TritonKernel, chip_named
+from topsc.runtime.launch.prepared import PreparedCall
 from topsc.runtime.programs.derivatives import differentiate
 from topsc.runtime.programs.programs import Job, Tensors
 
@@ -36,7 +36,7 @@ def _binaries() -> ModuleType:
 
 
 @dataclass(frozen=True, repr=False)
-class Launch:
+class InspectedLaunch:
     """One kernel launch. `plan` is the compiler's own record of it, whose sizes take their numbers from `values`."""
 
     plan: plan.Launch
@@ -98,7 +98,7 @@ class Launch:
 
     @cached_property
     def _binary(self) -> Any:
-        return _binaries().ahead_of_time(Kernel.of(self.plan), self.arch)
+        return _binaries().ahead_of_time(TritonKernel.of(self.plan), self.arch)
 
     @cached_property
     def _resources(self) -> Any:
@@ -119,9 +119,11 @@ class Pass:
     plan: plan.Plan
     values: Values
 
-    def launches(self, arch: str) -> list[Launch]:
+    def launches(self, arch: str) -> list[InspectedLaunch]:
         return [
-            Launch(launch, self.values, arch) for launch in self.plan.launches if launch.programs.evaluate(self.values)
+            InspectedLaunch(launch, self.values, arch)
+            for launch in self.plan.launches
+            if launch.programs.evaluate(self.values)
         ]
 
 
@@ -133,8 +135,8 @@ class Inspection:
     """
 
     arch: str
-    forward: list[Launch]
-    backward: list[Launch]
+    forward: list[InspectedLaunch]
+    backward: list[InspectedLaunch]
     saved_bytes: int
     forward_pass: Pass = field(repr=False)
     backward_pass: Pass | None = field(repr=False)
@@ -175,7 +177,7 @@ def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | No
     derivation = differentiate(job, wanted, fates=fates)
     forward = _planned(job.of(derivation.forward), target)
     with torch.no_grad():
-        results = Ready(forward.plan, job.values, _META)(inputs, ())
+        results = PreparedCall(forward.plan, job.values, _META)(inputs, ())
     count = len(job.program.graph.outputs)
     silent = {*derivation.inert, *range(count, derivation.count)}
     cotangents = [None if index in silent else _like(results[index]) for index in range(derivation.count)]

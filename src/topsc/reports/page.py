@@ -35,7 +35,7 @@ _CLASSES = [
     (Name.Decorator, "function"),
 ]
 
-Statements = dict[tuple[str, int], int]
+SpecLines = dict[tuple[str, int], int]
 """A number for each line of a spec, by file and line, that kernel lines come from. Those of a statement share one."""
 
 
@@ -81,7 +81,7 @@ def _section(number: int, subject: Subject) -> str:
     report = subject.report
     flow = regions.flow(subject.found.written, subject.found.forward_pass.values)
     picture = pictures.regions(flow) if flow else '<p class="aside">This call has too many regions to draw.</p>'
-    statements: Statements = {}
+    statements: SpecLines = {}
     kernels = []
     for name, each in report.passes().items():
         kernels += [f"<h3>{name}: {counted(len(each.launches), 'launch')}</h3>", _facts(text.of_pass(report, name))]
@@ -102,13 +102,13 @@ def _section(number: int, subject: Subject) -> str:
     )
 
 
-def _facts(facts: text.Facts) -> str:
+def _facts(facts: text.Entries) -> str:
     rows = zip(facts, [("", ""), *facts], strict=False)
     items = [f"<dt>{label}</dt>" * (label != above) + f"<dd>{_text(said)}</dd>" for (label, said), (above, _) in rows]
     return f"<dl>{''.join(items)}</dl>"
 
 
-def _launch(launch: LaunchReport, statements: Statements) -> str:
+def _launch(launch: LaunchReport, statements: SpecLines) -> str:
     keys = {}
     for origin in launch.lines:
         keys[origin.line] = key = statements.get((origin.file, origin.first), len(statements))
@@ -117,7 +117,7 @@ def _launch(launch: LaunchReport, statements: Statements) -> str:
     return f'<div class="card"><h4>{_text(launch.name)}</h4>{_facts(text.of_launch(launch))}{code}</div>'
 
 
-def _spec(spec: Spec, statements: Statements) -> str:
+def _spec(spec: Spec, statements: SpecLines) -> str:
     """The op, and the ops that it calls."""
     blocks = []
     for op in _called(spec):

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from topsc.reports.dependence import Marks
 from topsc.reports.figures import counted, in_bytes
-from topsc.reports.marks import Marks
 from topsc.reports.regions import Divided, Flow
 from topsc.reports.report import Report
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from topsc.dsl.ir.graph import Graph, Node, Reduce, Slice
 from topsc.dsl.symbolic.sizes import Values
-from topsc.reports.marks import Marks, TooIntricate, Tracer
+from topsc.reports.dependence import Marks, TooIntricate, Tracer
 
 MOST_TENSORS = 24
 MOST_REGIONS = 64

@@ -14,10 +14,10 @@ from topsc.dsl.rewrite.rules import RULES
 from topsc.dsl.symbolic.sizes import Values
 from topsc.dsl.transforms.pullback import pull_back
 from topsc.reports import traffic, widths
-from topsc.reports.widths import Access
+from topsc.reports.widths import AccessWidth
 
 if TYPE_CHECKING:
-    from topsc.reports.inspection import Inspection, Launch, Pass
+    from topsc.reports.inspection import InspectedLaunch, Inspection, Pass
 
 _WHOLE_SUMS = {"join_padded_slices": "A sum of padded slices that do not overlap is a concat."}
 _TO_WIDEN = (
@@ -52,7 +52,7 @@ class LaunchReport:
     registers: int | None
     spills: int | None
     pieces: list[str]
-    accesses: list[Access]
+    accesses: list[AccessWidth]
     notes: list[str]
     source: str
     lines: list[SpecLine]
@@ -117,7 +117,9 @@ def gather(call: str, found: Inspection, compiled: bool = True) -> Report:
     return Report(found.name, call, found.arch, forward, backward, saved, found.saved_bytes)
 
 
-def _pass(each: Pass, launches: list[Launch], moved: traffic.Traffic, fired: list[str], compiled: bool) -> PassReport:
+def _pass(
+    each: Pass, launches: list[InspectedLaunch], moved: traffic.Traffic, fired: list[str], compiled: bool
+) -> PassReport:
     identities = _WHOLE_SUMS | {rule.__name__: rule.__doc__ or "" for rules in RULES.values() for rule in rules}
     results = zip(each.graph.outputs, each.plan.results, strict=True)
     return PassReport(
@@ -131,7 +133,7 @@ def _pass(each: Pass, launches: list[Launch], moved: traffic.Traffic, fired: lis
     )
 
 
-def _launch(launch: Launch, compiled: bool) -> LaunchReport:
+def _launch(launch: InspectedLaunch, compiled: bool) -> LaunchReport:
     accesses = widths.accesses(launch.plan, launch.asm) if compiled else []
     notes = list(launch.plan.step.notes)
     is_explained = any("narrow" in note for note in notes)

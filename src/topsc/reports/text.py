@@ -17,7 +17,7 @@ COUNTS = (
 _WIDTH = 116
 _LISTED = 8
 
-Facts = list[tuple[str, str]]
+Entries = list[tuple[str, str]]
 
 
 def render(reports: Iterable[Report], bold: Callable[[str], str] = str) -> str:
@@ -33,7 +33,7 @@ def render(reports: Iterable[Report], bold: Callable[[str], str] = str) -> str:
     return "\n".join([*lines, *textwrap.wrap(COUNTS, _WIDTH), ""])
 
 
-def _laid_out(facts: Facts, indent: int) -> list[str]:
+def _laid_out(facts: Entries, indent: int) -> list[str]:
     lines: list[str] = []
     for (label, text), (above, _) in zip(facts, [("", ""), *facts], strict=False):
         head = f"{' ' * indent}{label * (label != above):{17 - indent}}"
@@ -46,7 +46,7 @@ def _listed(items: Iterable[str]) -> str:
     return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
 
 
-def of_pass(report: Report, name: str) -> Facts:
+def of_pass(report: Report, name: str) -> Entries:
     each = report.passes()[name]
     moved = f"{in_bytes(each.bytes_moved)}: {against_floor(each.bytes_moved, each.floor_bytes)}"
     facts = [("moves", moved if each.bytes_moved else "nothing")]
@@ -72,7 +72,7 @@ def _eager(each: PassReport) -> str:
     return f"{in_bytes(each.eager_bytes)} in {counted(each.eager_launches, 'launch')}, counted op by op{ratio}"
 
 
-def of_launch(launch: LaunchReport) -> Facts:
+def of_launch(launch: LaunchReport) -> Entries:
     traffic = f"reads {in_bytes(launch.bytes_read)}, writes {in_bytes(launch.bytes_written)}, {launch.flops:,} flops"
     facts = [("grid", f"{counted(launch.programs, 'program')} of {counted(launch.warps, 'warp')}"), ("work", traffic)]
     facts += [("pieces", piece) for piece in launch.pieces]

@@ -23,7 +23,7 @@ from topsc.dsl.ir.graph import (
     topological,
 )
 from topsc.dsl.symbolic.sizes import Values
-from topsc.reports.marks import TooIntricate, Tracer
+from topsc.reports.dependence import TooIntricate, Tracer
 
 if TYPE_CHECKING:
     from topsc.reports.inspection import Inspection, Pass

@@ -26,11 +26,11 @@ _INSTRUCTIONS = [
 ]
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
-Place = tuple[int, int]
+LineAndColumn = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessWidth:
     """A `load`, `store` or `add` on a `line` of the kernel. Only the width of a `large` one matters for speed."""
 
     line: int
@@ -40,27 +40,27 @@ class Access:
     large: bool
 
 
-def accesses(launch: Launch, asm: Mapping[str, Any]) -> list[Access]:
+def accesses(launch: Launch, asm: Mapping[str, Any]) -> list[AccessWidth]:
     """In the order of the source. There are none if Triton's line information is off."""
     tiles = _tiles(asm["ttir"])
     places = {
         key: (int(line), int(column))
         for key, line, column in re.findall(r"^!(\d+) = !DILocation\(line: (\d+), column: (\d+)", asm["llir"], re.M)
     }
-    widths: dict[Place, int] = {}
+    widths: dict[LineAndColumn, int] = {}
     for lanes, element, key in (found for pattern in _INSTRUCTIONS for found in pattern.findall(asm["llir"])):
         if (place := places.get(key)) in tiles:
             width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
             widths[place] = min(max(1, width), widths.get(place, WIDEST))
     largest = max((size for _, size in tiles.values()), default=0)
     return [
-        Access(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)
+        AccessWidth(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)
         for place, width in sorted(widths.items())
         for tensor in _tensors(launch, place[0], tiles[place][0])
     ]
 
 
-def _tiles(ttir: str) -> dict[Place, tuple[str, int]]:
+def _tiles(ttir: str) -> dict[LineAndColumn, tuple[str, int]]:
     """The kind of each access and the bytes of its tile, by line and column."""
     locations = dict(re.findall(r"^(#loc\d*) = (.*)", ttir, re.M))
     tiles = {}

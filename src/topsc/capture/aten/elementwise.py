@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from topsc.capture.aten.rules import Rule, rule
+from topsc.capture.aten.rules import AtenRule, rule
 from topsc.capture.aten.terms import NARROW, Full, Inexpressible, Term, cast, formula
 
 _PLAIN = {
@@ -53,7 +53,7 @@ def _floats(out: Tensor, *operands: Any) -> Sequence[Any]:
     return [cast(x, out.dtype) if isinstance(x, Term) else x for x in operands]
 
 
-def _elementwise(name: str, template: str, needs_floats: bool = False) -> Rule:
+def _elementwise(name: str, template: str, needs_floats: bool = False) -> AtenRule:
     def apply(result: Any, *operands: Any) -> Term:
         out = result[0] if isinstance(result, tuple) else result
         operands = (cast(operands[0], out.dtype),) if needs_floats else tuple(_floats(out, *operands))
@@ -89,7 +89,7 @@ def _common_dtype(a: Any, b: Any) -> torch.dtype:
         return torch.result_type(like(a), like(b))
 
 
-def _in_common_dtype(name: str, template: str) -> Rule:
+def _in_common_dtype(name: str, template: str) -> AtenRule:
     def apply(out: Tensor, a: Any, b: Any) -> Term:
         dtype = _common_dtype(a, b)
         return _elementwise(name, template)(out, _rounded_to(dtype, a), _rounded_to(dtype, b))
@@ -161,7 +161,7 @@ def power(out: Tensor, a: Any, b: Any) -> Term:
     return formula("{0} ** {1}", "power", out.dtype, *_floats(out, a, b))
 
 
-def _logarithm(base: int) -> Rule:
+def _logarithm(base: int) -> AtenRule:
     """In f64, so that the logarithm of a power of the base is a whole number, as its floor or ceiling needs."""
 
     def apply(out: Tensor, x: Term) -> Term:
@@ -198,7 +198,7 @@ def lerp(out: Tensor, start: Term, end: Term, weight: Any) -> Term:
     return formula(template, "blend", out.dtype, start, end, weight)
 
 
-def _infinity_test(template: str) -> Rule:
+def _infinity_test(template: str) -> AtenRule:
     def apply(out: Tensor, x: Term) -> Term:
         return formula(template, "mask", torch.bool, x if x.dtype.is_floating_point else cast(x, torch.float32))
 
@@ -209,7 +209,7 @@ for _name, _template in {"isinf": "abs({0}) == inf", "isposinf": "{0} == inf", "
     rule(_name)(_infinity_test(_template))
 
 
-def _logical(template: str) -> Rule:
+def _logical(template: str) -> AtenRule:
     def apply(out: Tensor, *operands: Term) -> Term:
         return formula(template, "mask", torch.bool, *(cast(x, torch.bool) for x in operands))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from topsc.capture.aten import terms
 from topsc.capture.aten.extents import Extent, constant, is_equal
-from topsc.capture.aten.rules import Rule, axis_of, rule
+from topsc.capture.aten.rules import AtenRule, axis_of, rule
 from topsc.capture.aten.terms import Inexpressible, Term, cast, cut, formula, replaced, reshape
 
 
@@ -126,7 +126,7 @@ def pad(out: Tensor, x: Term, widths: Sequence[Extent], value: Any = 0) -> Term:
     return x
 
 
-def _edge_padding(mirrors: bool) -> Rule:
+def _edge_padding(mirrors: bool) -> AtenRule:
     def border(x: Term, axis: int, width: Extent, is_front: bool) -> Term:
         extent = x.shape[axis]
         if mirrors:

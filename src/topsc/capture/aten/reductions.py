@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.capture.aten.rules import Rule, axes_of, axis_of, from_end, rule
+from topsc.capture.aten.rules import AtenRule, axes_of, axis_of, from_end, rule
 from topsc.capture.aten.terms import Arange, Inexpressible, Term, cast, formula, norm, reduce, reshape
 
 
-def _reduction(function: str, converts_first: bool = False) -> Rule:
+def _reduction(function: str, converts_first: bool = False) -> AtenRule:
     def apply(out: Tensor, x: Term, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Term:
         if converts_first and (dtype is not None or out.dtype.is_floating_point):
             x = cast(x, out.dtype)
@@ -33,7 +33,7 @@ for _name in ("argmax", "argmin"):
     rule(_name)(_reduction(_name))
 
 
-def _extreme(function: str) -> Rule:
+def _extreme(function: str) -> AtenRule:
     """`max(x, dim)` also gives the first place of the maximum, which gets the whole gradient."""
 
     def apply(out: Sequence[Tensor], x: Term, dim: int, keepdim: bool = False) -> list[Term]:
@@ -93,7 +93,7 @@ def vector_norm(out: Tensor, x: Term, ord: Any = 2, dim: Any = None, keepdim: bo
     return total if ord == 1 else _root(total)
 
 
-def _softmax(function: str) -> Rule:
+def _softmax(function: str) -> AtenRule:
     def apply(out: Tensor, x: Term, dim: int, half_to_float: bool) -> Term:
         if not x.shape:
             raise Inexpressible("it is over a 0-d tensor")

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-Rule = Callable[..., Any]
+AtenRule = Callable[..., Any]
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 """By name: `add` stands for all overloads, and `max.dim` for one."""
 
 DECOMPOSED = frozenset(
@@ -21,8 +21,8 @@ DECOMPOSED = frozenset(
 """Ops that are read through PyTorch's decompositions. These promise values only, so the tests hold each gradient."""
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(names: str) -> Callable[[AtenRule], AtenRule]:
+    def register(function: AtenRule) -> AtenRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 

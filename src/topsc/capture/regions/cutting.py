@@ -16,11 +16,11 @@ from torch import fx
 from topsc.capture.regions.budget import Budget
 from topsc.capture.regions.holding import Holding
 from topsc.capture.trace.nodes import examples, watches_gradients
-from topsc.capture.trace.roles import Covered, Kept, Role, View, is_barrier
+from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
 
 
 @dataclass(frozen=True)
-class Cut:
+class RegionCut:
     """One region. It computes `members`, reads through `views`, and stores `results`."""
 
     members: list[fx.Node]
@@ -40,9 +40,9 @@ class Cut:
         return found
 
 
-def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | Cut]:
+def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | RegionCut]:
     """Regions and single nodes, in the order in which they are to run."""
-    steps: list[fx.Node | Cut] = []
+    steps: list[fx.Node | RegionCut] = []
     stretch: list[fx.Node] = []
     budget, holdings = Budget(), [Holding(list(roles), growth) for growth in (1, 1024)]
     for node, role in roles.items():
@@ -60,7 +60,7 @@ class _Stretch:
 
     def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holdings: list[Holding]) -> None:
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}
-        self.steps: list[fx.Node | Cut] = []
+        self.steps: list[fx.Node | RegionCut] = []
         self.waiting: dict[fx.Node, None] = {}
 
         self.due: dict[fx.Node, int] = {}
@@ -102,7 +102,7 @@ class _Stretch:
                 if user not in self.places:
                     readers.append(user)
                 elif user in self.due:
-                    (pending if isinstance(self.roles[user], View) else readers).append(user)
+                    (pending if isinstance(self.roles[user], ViewRole) else readers).append(user)
         return readers
 
     def _is_stored_anyway(self, node: fx.Node) -> bool:
@@ -117,7 +117,7 @@ class _Stretch:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            is_view = node in self.places and isinstance(self.roles[node], View)
+            is_view = node in self.places and isinstance(self.roles[node], ViewRole)
             if node not in found and (node in self.waiting or is_view):
                 found.add(node)
                 pending += node.all_input_nodes
@@ -133,7 +133,7 @@ class _Stretch:
                 self.steps.append(node)
 
     def _run_regions(self, nodes: list[fx.Node]) -> None:
-        views = {node for node in nodes if isinstance(self.roles[node], View)}
+        views = {node for node in nodes if isinstance(self.roles[node], ViewRole)}
         by_device: dict[object, list[fx.Node]] = {}
         for node in nodes:
             if node not in views:
@@ -141,4 +141,6 @@ class _Stretch:
                 del self.waiting[node]
         for members in by_device.values():
             inside = set(members)
-            self.steps.append(Cut(members, views, [x for x in members if not inside.issuperset(self._readers(x))]))
+            self.steps.append(
+                RegionCut(members, views, [x for x in members if not inside.issuperset(self._readers(x))])
+            )

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from torch import fx, nn
 
 from topsc.capture.trace.nodes import example, examples
-from topsc.capture.trace.roles import Kept, View
+from topsc.capture.trace.roles import Kept, ViewRole
 from topsc.capture.trace.survey import Survey
 from topsc.dsl.transforms.keeping import Fate
 
@@ -30,7 +30,7 @@ class Custody:
 
     def _base(self, node: fx.Node) -> fx.Node:
         """The node whose work made the tensor that this one is, or is a view of."""
-        while isinstance(role := self.roles[node], View) or (isinstance(role, Kept) and not role.work):
+        while isinstance(role := self.roles[node], ViewRole) or (isinstance(role, Kept) and not role.work):
             place = self.memory.of(node)
             if (base := next((x for x in node.all_input_nodes if self.memory.of(x) & place), None)) is None:
                 break

@@ -17,7 +17,7 @@ _REDUCED = {"sum": "total", "mean": "average", "max": "largest", "min": "smalles
 
 
 @dataclass(frozen=True)
-class Phrase:
+class TermPhrase:
     """`template` has `{0}`, `{1}` for the operands and `{s[0]}`, `{s[1]}` for `sizes`. `name` suits a variable."""
 
     shape: Shape
@@ -32,49 +32,49 @@ def literal(value: bool | int | float) -> str:
     return "inf - inf" if value != value else repr(value)
 
 
-def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> Phrase:
+def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> TermPhrase:
     """`shapes` are those of the operands that are tensors."""
     x = shapes[0] if shapes else ()
     match term:
         case terms.Formula():
-            return Phrase(_broadcast(term, shapes, unknowns), term.template, term.name)
+            return TermPhrase(_broadcast(term, shapes, unknowns), term.template, term.name)
         case terms.Stored():
-            return Phrase(x, f"cast({{0}}, {spelling(term.dtype)})", "rounded")
+            return TermPhrase(x, f"cast({{0}}, {spelling(term.dtype)})", "rounded")
         case terms.Reduce(function=function, axes=axes, keepdims=keepdims):
             shape = tuple(ONE if axis in axes else n for axis, n in enumerate(x) if keepdims or axis not in axes)
             named = f", axis={from_end(len(x), list(axes))}" * bool(axes) + ", keepdims=True" * keepdims
-            return Phrase(shape, f"{function}({{0}}{named}{term.options})", _REDUCED.get(function, "reduced"))
+            return TermPhrase(shape, f"{function}({{0}}{named}{term.options})", _REDUCED.get(function, "reduced"))
         case terms.Reshape():
             return _reshape(term, x, unknowns)
         case terms.Expand():
             padded = (*[1] * (len(term.shape) - len(x)), *term.operands[0].shape)
             axes_ = zip(padded, (ONE,) * (len(padded) - len(x)) + x, term.shape, strict=True)
             shape = tuple(unknowns.fresh(new) if is_one(old) else own for old, own, new in axes_)
-            return Phrase(shape, "{0}" if shape == x else f"broadcast({{0}}, {_places(shape)})", "repeated", shape)
+            return TermPhrase(shape, "{0}" if shape == x else f"broadcast({{0}}, {_places(shape)})", "repeated", shape)
         case terms.Permute(axes=axes):
             moved = [axis for place, axis in enumerate(axes) if place != axis]
             text = f"transpose({{0}}, {moved[1]}, {moved[0]})" if len(moved) == 2 else f"permute({{0}}, {list(axes)})"
-            return Phrase(tuple(x[axis] for axis in axes), text, "moved")
+            return TermPhrase(tuple(x[axis] for axis in axes), text, "moved")
         case terms.Slice():
             return _slice(term, x, unknowns)
         case terms.Concat(axis=axis):
             _equate_off(axis, shapes, unknowns)
             parts = ", ".join(f"{{{place}}}" for place in range(len(shapes)))
             shape = replaced(x, axis, sum((part[axis] for part in shapes), ZERO))
-            return Phrase(shape, f"concat([{parts}], axis={from_end(len(x), [axis])})", "joined")
+            return TermPhrase(shape, f"concat([{parts}], axis={from_end(len(x), [axis])})", "joined")
         case terms.Pad(axis=axis):
             widths = unknowns.like(term.before), unknowns.like(term.after)
             text = f"pad({{0}}, {{s[0]}}, {{s[1]}}, axis={axis}, value={literal(term.value)})"
-            return Phrase(replaced(x, axis, x[axis] + widths[0] + widths[1]), text, "padded", widths)
+            return TermPhrase(replaced(x, axis, x[axis] + widths[0] + widths[1]), text, "padded", widths)
         case terms.Take(axis=axis):
-            return Phrase(replaced(x, axis, *shapes[1]), f"take({{0}}, {{1}}, axis={axis})", "taken")
+            return TermPhrase(replaced(x, axis, *shapes[1]), f"take({{0}}, {{1}}, axis={axis})", "taken")
         case terms.TakeAlong(axis=axis):
             _equate_off(axis, shapes, unknowns)
-            return Phrase(shapes[1], f"take_along({{0}}, {{1}}, axis={axis})", "taken")
+            return TermPhrase(shapes[1], f"take_along({{0}}, {{1}}, axis={axis})", "taken")
     shape = tuple(map(unknowns.borrowed, term.shape))
     if isinstance(term, terms.Arange):
-        return Phrase(shape, "arange({s[0]})", "positions", shape)
-    return Phrase(shape, f"full({_places(shape)}, {{0}}, {spelling(term.dtype)})", "filled", shape)
+        return TermPhrase(shape, "arange({s[0]})", "positions", shape)
+    return TermPhrase(shape, f"full({_places(shape)}, {{0}}, {spelling(term.dtype)})", "filled", shape)
 
 
 def _places(sizes: Sequence[Size]) -> str:
@@ -114,7 +114,7 @@ def _groups(old: Sequence[Extent], new: Sequence[Extent]) -> Iterator[tuple[list
         left, right = left[i:], right[j:]
 
 
-def _reshape(term: Term, x: Shape, unknowns: Unknowns) -> Phrase:
+def _reshape(term: Term, x: Shape, unknowns: Unknowns) -> TermPhrase:
     shape = [ONE] * len(term.shape)
     for old, new in _groups(term.operands[0].shape, term.shape):
         whole = product(x[axis] for axis in old)
@@ -130,17 +130,17 @@ def _reshape(term: Term, x: Shape, unknowns: Unknowns) -> Phrase:
         items.append(":" if is_old else "None" if extent == 1 else "?")
         rest = rest[is_old:]
     if rest or "?" in items:
-        return Phrase(tuple(shape), f"reshape({{0}}, {_places(shape)})", "reshaped", shape)
+        return TermPhrase(tuple(shape), f"reshape({{0}}, {_places(shape)})", "reshaped", shape)
     while items and items[-1] == ":":
         items.pop()
-    return Phrase(tuple(shape), f"{{0}}[{', '.join(items)}]" if items else "{0}", "widened")
+    return TermPhrase(tuple(shape), f"{{0}}[{', '.join(items)}]" if items else "{0}", "widened")
 
 
-def _slice(term: terms.Slice, x: Shape, unknowns: Unknowns) -> Phrase:
+def _slice(term: terms.Slice, x: Shape, unknowns: Unknowns) -> TermPhrase:
     axis, step = term.axis, term.step
     extent, count, whole = term.operands[0].shape[axis], term.shape[axis], x[axis]
     if step == 1 and is_same(count, extent):
-        return Phrase(x, "{0}", "whole")
+        return TermPhrase(x, "{0}", "whole")
     # With numbers, two halves are seen to be equally long, and share their loads.
     unknowns.pin(whole)
 
@@ -162,4 +162,4 @@ def _slice(term: terms.Slice, x: Shape, unknowns: Unknowns) -> Phrase:
         unknowns.equate(stop, whole)
     bounds = f"{'' if start == 0 else '{s[0]}'}:{'' if is_open else '{s[1]}'}{f':{step}' * (step != 1)}"
     before = ["..."] if 0 < axis == len(x) - 1 else [":"] * axis
-    return Phrase(replaced(x, axis, length), f"{{0}}[{', '.join([*before, bounds])}]", "part", (start, size(stop)))
+    return TermPhrase(replaced(x, axis, length), f"{{0}}[{', '.join([*before, bounds])}]", "part", (start, size(stop)))

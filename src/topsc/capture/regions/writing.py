@@ -16,7 +16,7 @@ import torch
 from topsc.capture.aten.extents import expression
 from topsc.capture.aten.terms import Leaf, Term, spelling, walk
 from topsc.capture.regions.naming import Unknowns
-from topsc.capture.regions.phrasing import Phrase, literal, phrase
+from topsc.capture.regions.phrasing import TermPhrase, literal, phrase
 from topsc.capture.trace.nodes import example
 from topsc.dsl.symbolic.sizes import Shape
 
@@ -102,12 +102,12 @@ class _Writer:
         for term, said in phrases.items():
             self._say(term, said, uses[term])
 
-    def _phrase(self, term: Term) -> Phrase:
+    def _phrase(self, term: Term) -> TermPhrase:
         said = phrase(term, [self.shapes[self.resolve(x)] for x in term.operands if isinstance(x, Term)], self.unknowns)
         self.shapes[term] = said.shape
         return said
 
-    def _uses(self, phrases: dict[Term, Phrase]) -> Counter[Term]:
+    def _uses(self, phrases: dict[Term, TermPhrase]) -> Counter[Term]:
         """How often each term's text would appear. A result counts twice, so that it gets a name."""
         uses = Counter(self.results * 2)
         for term, said in reversed(phrases.items()):
@@ -117,7 +117,7 @@ class _Writer:
                     uses[self.resolve(operand)] += times
         return uses
 
-    def _say(self, term: Term, said: Phrase, uses: int) -> None:
+    def _say(self, term: Term, said: TermPhrase, uses: int) -> None:
         operands = [f"({self._operand(operand)})" for operand in term.operands]
         text = said.template.format(*operands, s=[self.unknowns.text(size) for size in said.sizes])
         text = ast.unparse(ast.parse(text))  # the language's expressions are Python's, so this drops spare brackets

@@ -11,10 +11,10 @@ from torch import Tensor, fx
 from topsc.capture.aten.terms import Inexpressible, Leaf
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import example, examples, is_plain, storage
-from topsc.capture.trace.roles import Covered, Kept, Role, View
+from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole
 
 
-class Memory:
+class Aliases:
     def __init__(self, roles: dict[fx.Node, Role]) -> None:
         """`roles` has the nodes that have been surveyed so far, in order."""
         self.roles = roles
@@ -60,7 +60,7 @@ class Memory:
 
     def original(self, node: fx.Node) -> fx.Node:
         """The first node to hold this very tensor: `x.to(x.dtype)` returns `x`."""
-        while isinstance(role := self.roles[node], View) and len(role.terms) == 1:
+        while isinstance(role := self.roles[node], ViewRole) and len(role.terms) == 1:
             term = role.terms[0]
             if not isinstance(term, Leaf) or example(term.node) is not example(node):
                 break

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from topsc.capture.aten import elementwise, movement, reductions  # noqa: F401 (three of them fill the table)
 from topsc.capture.aten.extents import constant, depends_on_data, is_same
 from topsc.capture.aten.paraphrases import PARAPHRASES
-from topsc.capture.aten.rules import DECOMPOSED, RULES, Rule
+from topsc.capture.aten.rules import DECOMPOSED, RULES, AtenRule
 from topsc.capture.aten.terms import Inexpressible, Leaf, Term, cast, spelling, stored
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import call, storage, tensors_in
@@ -178,7 +178,7 @@ class _Watcher(TorchDispatchMode):
                 raise Inexpressible(f"the language gives {op} another dtype")
             recording.bind(tensor, term if self.depth else stored(term))
 
-    def _in_place(self, rule: Rule, target: Tensor, args: Any, kwargs: Any) -> Term:
+    def _in_place(self, rule: AtenRule, target: Tensor, args: Any, kwargs: Any) -> Term:
         """The term is right for `target` alone, so nothing else that the node has seen may share its memory."""
         if any(other is not target and storage(other) == storage(target) for other, _ in self.recording.terms.values()):
             raise Inexpressible(reasons.MUTATION)
@@ -196,7 +196,7 @@ def _is_question(op: OpOverload) -> bool:
     return op.namespace == "prim" or op.overloadpacket.__name__.startswith(("sym_", "is_"))
 
 
-def _rule_for(op: OpOverload) -> Rule | None:
+def _rule_for(op: OpOverload) -> AtenRule | None:
     if op.namespace != "aten":
         return None
     name = op.overloadpacket.__name__.removesuffix("_")

@@ -18,9 +18,9 @@ from topsc.capture.aten.extents import dense_order, depends_on_data, hints
 from topsc.capture.trace.nodes import call, example, storage, tensors_in
 from topsc.runtime.host.bounded import Bounded
 
-Orders = list[tuple[int, ...] | None]
+StrideOrders = list[tuple[int, ...] | None]
 
-_orders: Bounded[str, Orders | None] = Bounded(4096)
+_orders: Bounded[str, StrideOrders | None] = Bounded(4096)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Differentiable(torch.autograd.Function):
         return tensor
 
 
-def real_orders(node: fx.Node, values: Mapping[fx.Node, Any]) -> Orders | None:
+def real_orders(node: fx.Node, values: Mapping[fx.Node, Any]) -> StrideOrders | None:
     """How each result lies in memory when the real kernel runs on tensors that lie as `values` do. None if it fails.
 
     Fake tensors work this out from decompositions, which need not keep a layout that the kernel keeps.

@@ -42,7 +42,7 @@ def _is_smaller(a: Tensor, b: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class View:
+class ViewRole:
     """It moves no data. A region that reads it does so through `terms`; anything else gets PyTorch's own view."""
 
     terms: Sequence[Term]
@@ -71,7 +71,7 @@ class Kept:
     writes: frozenset[int] = frozenset()
 
 
-Role = View | Covered | Kept
+Role = ViewRole | Covered | Kept
 
 
 def is_barrier(role: Role | None) -> bool:

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 from topsc.capture.aten.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
 from topsc.capture.aten.terms import Inexpressible, Leaf
 from topsc.capture.trace import modes, nodes, reasons, rehearsal
-from topsc.capture.trace.mutation import Memory
+from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
 from topsc.capture.trace.rehearsal import Saves
-from topsc.capture.trace.roles import Covered, Kept, Role, View, is_barrier
+from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Survey:
 
     roles: dict[fx.Node, Role]
     saves: dict[fx.Node, Saves]
-    memory: Memory
+    memory: Aliases
 
 
 def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> Survey:
@@ -48,7 +48,7 @@ class _Surveyor:
     def __init__(self, graph: fx.Graph, refused: Mapping[fx.Node, str]) -> None:
         self.refused = refused
         self.roles: dict[fx.Node, Role] = {}
-        self.memory = Memory(self.roles)
+        self.memory = Aliases(self.roles)
         self.stand_ins: dict[fx.Node, Any] = {}
         self.mislaid: set[fx.Node] = set()  # whose examples lie otherwise than the real tensors
         self.saves: dict[fx.Node, Saves] = {}
@@ -65,7 +65,7 @@ class _Surveyor:
         if node in self.mislaid:
             for real, traced in zip(tensors_in(self.stand_ins[node]), examples([node]), strict=True):
                 self.memory.join(real, traced)
-        if isinstance(role, View) and self.memory.original(node) is node and _is_returned_for_gradients(node):
+        if isinstance(role, ViewRole) and self.memory.original(node) is node and _is_returned_for_gradients(node):
             self.roles[node] = Kept()  # read through, the view would get no gradient from its readers
         self.memory.note(node)
         if is_barrier(role):
@@ -155,7 +155,7 @@ class _Surveyor:
             self.mislaid.update([node] * (source in self.mislaid))
         if isinstance(self.roles[source], Kept) or not isinstance(index, int) or not isinstance(value, Tensor):
             return Kept()
-        return View([Leaf(tuple(value.shape), value.dtype, (), source, index % len(example(source)))])
+        return ViewRole([Leaf(tuple(value.shape), value.dtype, (), source, index % len(example(source)))])
 
     def _write_out_casts(self, node: fx.Node, recording: Recording) -> bool:
         """Moves autocast's casts out of a heavy call, so that the region before it stores the narrow dtype at once."""
@@ -177,10 +177,10 @@ class _Surveyor:
     def _is_computed(self, node: fx.Node) -> bool:
         role = self.roles[node]
         return isinstance(role, Covered) or (
-            isinstance(role, View) and any(map(self._is_computed, node.all_input_nodes))
+            isinstance(role, ViewRole) and any(map(self._is_computed, node.all_input_nodes))
         )
 
-    def _understood(self, node: fx.Node, recording: Recording) -> View | Covered:
+    def _understood(self, node: fx.Node, recording: Recording) -> ViewRole | Covered:
         if reason := recording.reason or self.refused.get(node):
             raise Inexpressible(reason)
         value = example(node)
@@ -194,7 +194,7 @@ class _Surveyor:
         if not recording.work and not name_of(node).endswith("_") and self.memory.under(made) <= outside:
             for seen, real in zip(expected, made, strict=True):
                 self.memory.join(seen, real)
-            return View(terms)
+            return ViewRole(terms)
         orders: list[Any] = [dense_order(tensor) for tensor in tensors_in(self.stand_ins.get(node, value))]
         if None in orders:
             raise Inexpressible(reasons.MUTATION if recording.written else "its result is not dense")

@@ -14,14 +14,15 @@ from topsc.dsl.check.spec import Instance, Spec, TensorType
 from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Graph, Map, Node, topological
-from topsc.export.variants.likeness import FLOATS, Likeness
+from topsc.dsl.ir.rebuilding import rewritten
+from topsc.export.variants.equality import FLOATS, Likeness
 from topsc.grammar.errors import ShapeError
 
 STORED, ROUNDED = DType.bf16, DType.f16
 
-Place = tuple[str, int | None]
+ArgumentPlace = tuple[str, int | None]
 """A parameter, or an item of one."""
-Group = tuple[Place, ...]
+FloatGroup = tuple[ArgumentPlace, ...]
 """Arguments that have one dtype."""
 
 _MOST_GROUPS = 12
@@ -29,22 +30,22 @@ _MOST_ITEMS = 4
 
 
 @dataclass(frozen=True)
-class Floats:
+class FloatGroups:
     """Each of `groups` takes any of `FLOATS`. A result or a cast takes the promotion of some of them, by number."""
 
-    groups: tuple[Group, ...]
+    groups: tuple[FloatGroup, ...]
     results: tuple[tuple[int, ...], ...]
     rounding: tuple[int, ...] = ()
 
-    def joined(self) -> Floats:
+    def joined(self) -> FloatGroups:
         """For calls whose floats all have one dtype."""
         places = tuple(place for group in self.groups for place in group)
-        return Floats((places,), tuple((0,) * bool(result) for result in self.results), (0,) * bool(self.rounding))
+        return FloatGroups((places,), tuple((0,) * bool(result) for result in self.results), (0,) * bool(self.rounding))
 
 
-def groups_of(spec: Spec, arguments: Mapping[str, Any]) -> list[Group]:
+def groups_of(spec: Spec, arguments: Mapping[str, Any]) -> list[FloatGroup]:
     """The arguments that are one of `FLOATS` in this call, though the op does not say which."""
-    groups: dict[Any, list[Place]] = {}
+    groups: dict[Any, list[ArgumentPlace]] = {}
     for parameter in spec.parameters:
         name, value = parameter.name, arguments[parameter.name]
         if parameter.kind == "dtype" and value in FLOATS:
@@ -58,7 +59,7 @@ def groups_of(spec: Spec, arguments: Mapping[str, Any]) -> list[Group]:
     return [tuple(places) for places in groups.values()]
 
 
-def retyped(arguments: Mapping[str, Any], groups: Sequence[Group], dtypes: Sequence[DType]) -> dict[str, Any]:
+def retyped(arguments: Mapping[str, Any], groups: Sequence[FloatGroup], dtypes: Sequence[DType]) -> dict[str, Any]:
     chosen = {place: dtype for group, dtype in zip(groups, dtypes, strict=True) for place in group}
 
     def changed(value: Any, name: str, index: int | None = None) -> Any:
@@ -71,7 +72,7 @@ def retyped(arguments: Mapping[str, Any], groups: Sequence[Group], dtypes: Seque
     return {name: changed(value, name) for name, value in arguments.items()}
 
 
-def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Floats] | None:
+def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], FloatGroups] | None:
     """The same call in `STORED`, if the op does the same in each of `FLOATS` and names no 16-bit float itself."""
     groups = groups_of(spec, arguments)
     count, likeness = len(groups), Likeness()
@@ -90,7 +91,7 @@ def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any
     stored = [output.node.dtype is STORED for output in base.graph.outputs]
     ours = {dtype: likeness.describe(base, rounding=dtype) for dtype in FLOATS}
 
-    def predicts(floats: Floats, dtypes: Sequence[DType]) -> bool:
+    def predicts(floats: FloatGroups, dtypes: Sequence[DType]) -> bool:
         def promoted(numbers: Sequence[int], otherwise: DType) -> DType:
             found = {dtypes[number] for number in numbers} or {otherwise}
             return found.pop() if len(found) == 1 else DType.f32
@@ -102,7 +103,9 @@ def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any
         return all(promoted(numbers, own.node.dtype) is output.node.dtype for numbers, own, output in outputs)
 
     every = tuple(range(count))
-    alike = Floats(tuple(groups), tuple(every * each for each in stored), every * (ours[STORED] != ours[DType.f32]))
+    alike = FloatGroups(
+        tuple(groups), tuple(every * each for each in stored), every * (ours[STORED] != ours[DType.f32])
+    )
     if not all(predicts(alike, [dtype] * count) for dtype in FLOATS):
         return None
 
@@ -117,7 +120,7 @@ def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any
                 tuple(n for n in every if each and widened[n].graph.outputs[place].node.dtype is not STORED)
                 for place, each in enumerate(stored)
             )
-            mixed = Floats(
+            mixed = FloatGroups(
                 alike.groups, results, tuple(n for n in every if likeness.describe(widened[n]) != ours[STORED])
             )
             trials = [*one_of(DType.f32, STORED), *one_of(DType.f16, STORED), *one_of(DType.f16, DType.f32)]
@@ -127,17 +130,10 @@ def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any
 
 
 def with_own_rounding(graph: Graph) -> Graph:
-    """The graph with its casts to `STORED` going to `ROUNDED`, which tells them from stores in a kernel's text."""
-    new: dict[Node, Node] = {}
-    for node in graph.nodes():
-        made = node.with_operands(new.__getitem__)
-        if isinstance(made, Map) and made.op == "cast" and made.dtype is STORED:
-            made = promote(Map("cast", made.args, ROUNDED), STORED)
-        new[node] = made
-    return rebuilt(graph, new)
+    """The graph with its casts to `STORED` going to `ROUNDED`, which tells them from stores in a kernel."""
 
+    def rounded(_: Node, node: Node) -> Node:
+        is_cast = isinstance(node, Map) and node.op == "cast" and node.dtype is STORED
+        return promote(Map("cast", node.operands, ROUNDED), STORED) if is_cast else node
 
-def rebuilt(graph: Graph, new: Mapping[Node, Node]) -> Graph:
-    """The graph with each node in `new` replaced, under its old name."""
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return replace(graph, outputs=outputs, origins={new.get(node, node): at for node, at in graph.origins.items()})
+    return rewritten(graph, rounded)

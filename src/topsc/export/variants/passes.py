@@ -15,14 +15,15 @@ from topsc.codegen.plan import Plan
 from topsc.dsl.ir.algebra import apply, full, where, zeros
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Graph, Input, Map, Node, Reduce, topological
+from topsc.dsl.ir.rebuilding import rebuilt
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.facts import Facts, Relation
 from topsc.dsl.symbolic.sizes import Values, symbol, total
 from topsc.dsl.transforms.gradients import Backward
 from topsc.dsl.transforms.saving import plan_saving
 from topsc.export.variants import floats
+from topsc.export.variants.calls import Variant
 from topsc.export.variants.guards import tightest
-from topsc.export.variants.kinds import Kind
 from topsc.grammar.errors import ShapeError
 
 Orders = Mapping[str, tuple[int, ...]]
@@ -60,7 +61,7 @@ class Passes:
     backward: list[Branch]
     derived: Backward | None
     reaching: Mapping[str, tuple[int, ...]]
-    floats: floats.Floats | None
+    floats: floats.FloatGroups | None
 
     @property
     def live(self) -> list[int]:
@@ -73,30 +74,30 @@ def presence_name(cotangent: str) -> str:
     return f"{cotangent}.given"
 
 
-def plan_passes(kind: Kind, target: Target) -> Passes:
-    written = kind.instance.graph
-    typing = kind.floats
+def plan_passes(variant: Variant, target: Target) -> Passes:
+    written = variant.instance.graph
+    typing = variant.floats
     has_own_rounding = typing is not None and len(typing.groups) > 1
     graph = simplify(floats.with_own_rounding(written) if has_own_rounding else written)
     reached = [_differentiable_inputs(output.node) for output in written.outputs]
     reaching = {
         node.name: results
-        for node, source in zip(written.inputs, kind.instance.sources, strict=True)
-        if source.parameter not in kind.frozen
+        for node, source in zip(written.inputs, variant.instance.sources, strict=True)
+        if source.parameter not in variant.frozen
         if (results := tuple(index for index, inputs in enumerate(reached) if node in inputs))
     }
     live = sorted({index for results in reaching.values() for index in results})
     derived = None
     if reaching:
-        training = plan_saving(graph, list(reaching), Facts(kind.values))
+        training = plan_saving(graph, list(reaching), Facts(variant.values))
         graph = training.forward
         derived = training.backward(live)
-        derived = _without_idle_layouts(derived, kind.flattening is not None)
+        derived = _without_idle_layouts(derived, variant.flattening is not None)
 
     forward, backward = [], []
-    for number, tuning in enumerate(kind.tunings, 1):
+    for number, tuning in enumerate(variant.tunings, 1):
         role = f"tuning{number}" if number > 1 else ""
-        given = zip(graph.inputs, kind.instance.sources, strict=True)
+        given = zip(graph.inputs, variant.instance.sources, strict=True)
         orders = {
             node.name: tuning.orders[s.parameter] for node, s in given if s.parameter and s.parameter in tuning.orders
         }
@@ -108,12 +109,12 @@ def plan_passes(kind: Kind, target: Target) -> Passes:
                     orders[node.name] = laid_out[source.index]
             backward.append(_tuned(derived.graph, tuning.values, orders, target, role))
     try:
-        forward += _general(graph, kind.values, target, keeps_layouts=kind.flattening is None)
+        forward += _general(graph, variant.values, target, keeps_layouts=variant.flattening is None)
     except ShapeError:  # a view that only some strides allow
-        forward = forward or [_tuned(graph, kind.values, {}, target, "")]
+        forward = forward or [_tuned(graph, variant.values, {}, target, "")]
     if derived and derived.graph.outputs:
         backward += _general(
-            _with_absences(derived, len(live)), kind.values, target, keeps_layouts=kind.flattening is None
+            _with_absences(derived, len(live)), variant.values, target, keeps_layouts=variant.flattening is None
         )
 
     parameters = (p for branch in (*forward, *backward) for launch in branch.plan.launches for p in launch.parameters)
@@ -177,7 +178,7 @@ def _with_absences(derived: Backward, results: int) -> Graph:
     # A result such as floor's has a cotangent that the graph does not read, and it may be the only one given.
     every = frozenset(node.name for node in cotangents if len(cotangents) == results)
     outputs = tuple(replace(output, node=guarded(output.node, every)) for output in graph.outputs)
-    return replace(floats.rebuilt(graph, new), outputs=outputs)
+    return replace(rebuilt(graph, new), outputs=outputs)
 
 
 def _laid_out(tensors: Sequence[tuple[str, Node]], values: Values, orders: Orders) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any
 from topsc.dsl.check.signature import Pattern
 from topsc.dsl.check.spec import Call, Spec, TensorType
 from topsc.dsl.symbolic.sizes import Size, Symbol, product, symbol
-from topsc.export.variants.likeness import Likeness
+from topsc.export.variants.equality import Likeness
 from topsc.grammar.errors import ShapeError
 
 MOST_AXES = 6

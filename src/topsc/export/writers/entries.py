@@ -12,10 +12,10 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics.context import Condition
 from topsc.dsl.symbolic.sizes import symbol
 from topsc.export.variants import ranks
-from topsc.export.variants.floats import Floats, Place
-from topsc.export.variants.kinds import Kind, fixed_parameters, symbols_of
+from topsc.export.variants.calls import Variant, fixed_parameters, symbols_of
+from topsc.export.variants.floats import ArgumentPlace, FloatGroups
 from topsc.export.writers.formulas import Block
-from topsc.export.writers.functions import Function
+from topsc.export.writers.functions import AutogradFunction
 from topsc.export.writers.launches import number_variable
 from topsc.export.writers.python import Locals, condition, docstring, indented, quoted, tupled, without_unread
 
@@ -26,9 +26,9 @@ _MOST_SHOWN = 8
 class Served:
     """A kind of call with its function, which is None if the op returns no tensor."""
 
-    kind: Kind
-    floats: Floats | None
-    function: Function | None
+    variant: Variant
+    floats: FloatGroups | None
+    function: AutogradFunction | None
 
 
 def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, doc: str) -> list[str]:
@@ -47,10 +47,10 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
 
     frames: dict[tuple[str, ...], list[Served]] = {}
     for each in served:
-        frames.setdefault(_frame_tests(each.kind, local), []).append(each)
+        frames.setdefault(_frame_tests(each.variant, local), []).append(each)
     always = False
     for tests, members in frames.items():
-        body, always = _Frame(members[0].kind, local).write(tests, members)
+        body, always = _Frame(members[0].variant, local).write(tests, members)
         lines += body
     if not always:
         arguments = ", ".join(f"{quoted(name)}: {variable}" for name, variable in own.items())
@@ -81,7 +81,7 @@ def _type_check(spec: Spec, parameter: Parameter, local: Locals) -> str:
     return f"{names.helper(helper)}({', '.join(arguments)})"
 
 
-def _tensors(kind: Kind) -> list[tuple[Parameter, int | None, TensorType]]:
+def _tensors(kind: Variant) -> list[tuple[Parameter, int | None, TensorType]]:
     found: list[tuple[Parameter, int | None, TensorType]] = []
     for parameter in kind.spec.parameters:
         value = kind.arguments[parameter.name]
@@ -91,15 +91,15 @@ def _tensors(kind: Kind) -> list[tuple[Parameter, int | None, TensorType]]:
     return found
 
 
-def _item(local: Locals, place: Place) -> str:
+def _item(local: Locals, place: ArgumentPlace) -> str:
     return local.parameters[place[0]] + ("" if place[1] is None else f"[{place[1]}]")
 
 
-def _frame_tests(kind: Kind, local: Locals) -> tuple[str, ...]:
+def _frame_tests(variant: Variant, local: Locals) -> tuple[str, ...]:
     """Which arguments are given, and their lengths and ranks: all that the solving of sizes depends on."""
     names, tests = local.names, []
-    for parameter in kind.spec.parameters:
-        name, value = local.parameters[parameter.name], kind.arguments[parameter.name]
+    for parameter in variant.spec.parameters:
+        name, value = local.parameters[parameter.name], variant.arguments[parameter.name]
         if parameter.optional:
             tests.append(f"{name} is {'not ' * (value is not None)}None")
         if parameter.kind == "ints" and parameter.takes_one_int and value is not None:
@@ -108,12 +108,12 @@ def _frame_tests(kind: Kind, local: Locals) -> tuple[str, ...]:
         if isinstance(value, list):
             tests.append(f"{names.builtin('len')}({name}) == {len(value)}")
     is_first = True
-    for parameter, index, tensor in _tensors(kind):
+    for parameter, index, tensor in _tensors(variant):
         rank, pattern = f"{_item(local, (parameter.name, index))}.ndim", parameter.pattern
         if pattern and (pattern.ellipsis is None or not is_first):
             continue
-        if pattern and kind.flattening:
-            lengths = kind.flattening.lengths
+        if pattern and variant.flattening:
+            lengths = variant.flattening.lengths
             tests.append(f"{len(pattern.axes) + 1} <= " * lengths[0] + f"{rank} <= {len(pattern.axes) + lengths[-1]}")
         else:
             tests.append(f"{rank} == {len(tensor.shape)}")
@@ -124,17 +124,17 @@ def _frame_tests(kind: Kind, local: Locals) -> tuple[str, ...]:
 class _Frame:
     """The calls that give the same arguments, with the same lengths and ranks."""
 
-    def __init__(self, kind: Kind, local: Locals) -> None:
-        self.kind, self.spec, self.local, self.names = kind, kind.spec, local, local.names
+    def __init__(self, variant: Variant, local: Locals) -> None:
+        self.variant, self.spec, self.local, self.names = variant, variant.spec, local, local.names
         self.block = Block(local, self._symbol)
         self.texts: dict[str, str] = {}
         self.equations: list[tuple[Axis, str]] = []
         signature = self.spec.definition.signature
         for parameter in self.spec.parameters:
-            if parameter.kind == "ints" and isinstance(value := kind.arguments[parameter.name], list):
+            if parameter.kind == "ints" and isinstance(value := variant.arguments[parameter.name], list):
                 for entry in range(len(value)):
                     self.texts[signature.item_name(parameter.name, entry)] = _item(local, (parameter.name, entry))
-        for parameter, index, tensor in _tensors(kind):
+        for parameter, index, tensor in _tensors(variant):
             rank, pattern = len(tensor.shape), parameter.pattern
             for place, axis in enumerate(pattern.spread(rank) if pattern else [None] * rank):
                 from_end = axis and pattern and pattern.ellipsis is not None and place >= pattern.ellipsis
@@ -143,11 +143,11 @@ class _Frame:
                     self.equations.append((axis, text))
                 else:
                     self.texts[signature.axis_name(parameter.name, index, place)] = text
-        if kind.flattening:
-            self.texts[kind.flattening.rows.name] = f"{local('own', 'lead')}.numel()"
+        if variant.flattening:
+            self.texts[variant.flattening.rows.name] = f"{local('own', 'lead')}.numel()"
 
     def _symbol(self, name: str) -> str:
-        return self.texts.get(name) or number_variable(self.kind, self.local, name)
+        return self.texts.get(name) or number_variable(self.variant, self.local, name)
 
     def write(self, frame_tests: Sequence[str], members: Sequence[Served]) -> tuple[list[str], bool]:
         """The lines, and whether they return from every call."""
@@ -166,14 +166,14 @@ class _Frame:
         """Gives the tensors whose shapes need no check, since each of their axes is what defines a size."""
         block, signature, lead = self.block, self.spec.definition.signature, None
         singles = {}
-        for parameter, index, _ in _tensors(self.kind):
+        for parameter, index, _ in _tensors(self.variant):
             item, pattern = _item(self.local, (parameter.name, index)), parameter.pattern
             if pattern and (start := pattern.ellipsis) is not None and lead is None:
                 lead, span = item, f"[{start or ''}:{start - len(pattern.axes) or ''}]".replace("[:]", "")
                 block.lines.append(f"{self.local('own', 'lead')} = {item}.shape{span}")
             if pattern and index is None and (pattern.ellipsis is None or item == lead):
                 singles[item] = pattern
-        known = [name for name in signature.sizes if self.kind.arguments.get(name) is not None]
+        known = [name for name in signature.sizes if self.variant.arguments.get(name) is not None]
         for name in known:
             self._require(block, f"{self._symbol(name)} < 0", f"{name} must not be negative, as it is a size", [name])
 
@@ -208,9 +208,9 @@ class _Frame:
     def _check_tensors(self, defining: set[str]) -> None:
         block, own = self.block, self.local.parameters
         dtypes = {
-            p.name: own[p.name] for p in self.spec.parameters if p.kind == "dtype" and self.kind.arguments[p.name]
+            p.name: own[p.name] for p in self.spec.parameters if p.kind == "dtype" and self.variant.arguments[p.name]
         }
-        for parameter, index, _ in _tensors(self.kind):
+        for parameter, index, _ in _tensors(self.variant):
             if index:
                 continue
             subject = f"{_label(self.spec, parameter)}, {self.local.parameters[parameter.name]}"
@@ -230,11 +230,11 @@ class _Frame:
             return f"*{self.local('own', 'lead')}" if axis is None else "None"
         return f"({self.block.size(axis.size)}, 1)" if axis.or_one else self.block.size(axis.size)
 
-    def _dtype(self, place: Place) -> str:
-        return _item(self.local, place) + ".dtype" * (not isinstance(self.kind.arguments[place[0]], DType))
+    def _dtype(self, place: ArgumentPlace) -> str:
+        return _item(self.local, place) + ".dtype" * (not isinstance(self.variant.arguments[place[0]], DType))
 
     def _kind_tests(self, served: Served) -> list[str]:
-        kind, names, tests = served.kind, self.names, []
+        variant, names, tests = served.variant, self.names, []
         groups = served.floats.groups if served.floats else ()
         free = {place for group in groups for place in group}
         alone = [self._dtype(group[0]) for group in groups if len(group) == 1]
@@ -246,32 +246,32 @@ class _Frame:
             if len(group) > 1:
                 tests.append(f"{names.helper('are_floats')}({', '.join(map(self._dtype, group))})")
         for parameter in self.spec.parameters:
-            name, value = self.local.parameters[parameter.name], kind.arguments[parameter.name]
+            name, value = self.local.parameters[parameter.name], variant.arguments[parameter.name]
             if isinstance(value, bool):
                 tests.append(name if value else f"not {name}")
             elif isinstance(value, str | DType) and (parameter.name, None) not in free:
                 tests.append(f"{name} {'==' if isinstance(value, str) else 'is'} {names.literal(value)}")
             elif parameter.kind == "ints" and isinstance(value, list):
                 tests += [f"{name}[{index}] {'<' if item < 0 else '>='} 0" for index, item in enumerate(value)]
-        for parameter, index, tensor in _tensors(kind):
+        for parameter, index, tensor in _tensors(variant):
             item = _item(self.local, (parameter.name, index))
             if (parameter.name, index) not in free and not isinstance(parameter.dtype, DType):
                 tests.append(f"{item}.dtype == {names.literal(tensor.dtype)}")
-            tests += [f"not {item}.requires_grad"] * (parameter.name in kind.frozen)
+            tests += [f"not {item}.requires_grad"] * (parameter.name in variant.frozen)
         extents = [
             extent
-            for parameter, _, tensor in _tensors(kind)
+            for parameter, _, tensor in _tensors(variant)
             if parameter.pattern
             for axis, extent in zip(parameter.pattern.spread(len(tensor.shape)), tensor.shape, strict=True)
             if axis and axis.size is not None
         ]
         for (axis, text), extent in zip(self.equations, extents, strict=True):
             if axis.or_one and axis.size is not None:
-                op = "==" if axis.size.evaluate(kind.values) == extent else "!="
+                op = "==" if axis.size.evaluate(variant.values) == extent else "!="
                 tests.append(f"{text} {op} {self.block.size(axis.size)}")
-        if default := kind.instance.default_float:
+        if default := variant.instance.default_float:
             tests.append(f"{names.builtin('torch')}.get_default_dtype() == {names.literal(default)}")
-        return tests + [self.block.test(guard) for guard in kind.instance.guards]
+        return tests + [self.block.test(guard) for guard in variant.instance.guards]
 
     def _require(self, block: Block, failure: str, message: str, symbols: Sequence[str]) -> None:
         shown = "".join(f", {quoted(name)}: {self._symbol(name)}" for name in symbols if len(symbols) <= _MOST_SHOWN)
@@ -283,7 +283,7 @@ class _Frame:
         self._require(block, block.test(~needed.relation), f"it needs {text}", sorted(symbols_of(needed.relation)))
 
     def _call(self, served: Served) -> list[str]:
-        block, instance, function = self.block.nested(), served.kind.instance, served.function
+        block, instance, function = self.block.nested(), served.variant.instance, served.function
         torch = self.names.builtin("torch")
         for needed in instance.conditions:
             self._check(block, needed)
@@ -322,21 +322,21 @@ def _summary(spec: Spec, served: Sequence[Served]) -> str:
     """What is fixed in the kinds, for the error of a call that is none of them."""
     phrases: dict[str, dict[Any, None]] = {}
     for each in served:
-        kind = each.kind
+        variant = each.variant
         free = {place for group in (each.floats.groups if each.floats else ()) for place in group}
         found: list[tuple[str, Any]] = []
         if free:
             alike = " (all alike)" * any(group[1:] for group in (each.floats.groups if each.floats else ()))
             found.append(("dtype", f"f16, bf16 or f32{alike}"))
-        for parameter, index, tensor in _tensors(kind):
+        for parameter, index, tensor in _tensors(variant):
             if (parameter.name, index) not in free and not isinstance(parameter.dtype, DType):
                 found.append(("dtype", tensor.dtype))
             found += [(f"{parameter.name} of rank", len(tensor.shape))] * (parameter.pattern is None)
-        if (axes := ranks.ellipsis(spec, kind.arguments)) is not None:
-            lengths = kind.flattening and kind.flattening.lengths
+        if (axes := ranks.ellipsis(spec, variant.arguments)) is not None:
+            lengths = variant.flattening and variant.flattening.lengths
             found.append(("... of length", f"{lengths[0]} to {lengths[-1]}" if lengths else len(axes[1])))
-        fixed = fixed_parameters(spec, kind.instance).values()
-        for name, value in kind.arguments.items():
+        fixed = fixed_parameters(spec, variant.instance).values()
+        for name, value in variant.arguments.items():
             if name in fixed or isinstance(value, str) or (isinstance(value, DType) and (name, None) not in free):
                 found.append((f"{name} =", value))
             elif isinstance(value, list):

@@ -7,20 +7,14 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from topsc.dsl.semantics.values import RealRelation, Test
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import Atom, Opaque, Size, Symbol
+from topsc.dsl.text.precedence import ATOM, PRODUCT, SUM, Text, joined
 from topsc.export.writers.python import Locals, constancy, tupled
 
 _LONGEST_INLINE = 48
 _RECENT = 16  # how many named sums a new one may build on, which keeps the work linear in a list's length
 _MIRRORED = {"<=": ">=", "<": ">", ">=": "<=", ">": "<", "==": "==", "!=": "!="}
-_ATOM, _PRODUCT, _SUM = 2, 1, 0
-Text = tuple[str, int]
-"""An expression, and how tightly it binds."""
-
-
-def _at(text: Text, binding: int) -> str:
-    return text[0] if text[1] >= binding else f"({text[0]})"
 
 
 class Block:
@@ -48,61 +42,63 @@ class Block:
     def name(self, size: Size, wish: str, longest: int) -> None:
         """Gives the size a line of its own if its text is longer than that. Later sums build on it."""
         factor = size.as_atom
-        text = self._opaque(factor)[0] if isinstance(factor, Opaque) and factor not in self._known else self.size(size)
+        text = (
+            self._opaque(factor).text if isinstance(factor, Opaque) and factor not in self._known else self.size(size)
+        )
         if len(text) > longest and not text.isidentifier():
             self._named[size] = self._define(wish, text)
             if factor is not None:
-                self._known[factor] = self._named[size], _ATOM
+                self._known[factor] = Text(self._named[size])
 
     def size(self, size: Size) -> str:
-        return self._size(size)[0]
+        return self._size(size).text
 
     def sizes(self, sizes: Sequence[Size]) -> str:
         return tupled([self.size(size) for size in sizes])
 
     def divided(self, op: str, a: Size, b: Size) -> Text:
         if op == "floordiv" and b != 1 and _rounds_up(a, b):
-            return f"{self.names.helper('cdiv')}({self.size(a - b + 1)}, {self.size(b)})", _ATOM
+            return Text(f"{self.names.helper('cdiv')}({self.size(a - b + 1)}, {self.size(b)})")
         if b.constant:
-            return f"{_at(self._size(a), _PRODUCT)} {'%' if op == 'mod' else '//'} {b}", _PRODUCT
-        return f"{self.names.helper(op)}({self.size(a)}, {self.size(b)})", _ATOM
+            return Text(f"{self._size(a).at(PRODUCT)} {'%' if op == 'mod' else '//'} {b}", PRODUCT)
+        return Text(f"{self.names.helper(op)}({self.size(a)}, {self.size(b)})")
 
     def _size(self, size: Size) -> Text:
         if size in self._named:
-            return self._named[size], _ATOM
+            return Text(self._named[size])
         for part in islice(reversed(self._named), _RECENT) if len(size.terms) > 1 else ():
             if set(part.terms) < set(size.terms):
-                return f"{self._named[part]} + {self.size(size - part)}", _SUM
+                return Text(f"{self._named[part]} + {self.size(size - part)}", SUM)
         if quotient := size.as_quotient():
             return self.divided("floordiv", *quotient)
         if (factor := size.as_atom) is not None:
             return self._atom(factor)
         if len(size.terms) > 1 and (shared := _shared_factors(size)) != 1:
-            return f"{_at(self._size(shared), _PRODUCT)} * {_at(self._size(size.exactdiv(shared)), _ATOM)}", _PRODUCT
+            return Text(f"{self._size(shared).at(PRODUCT)} * {self._size(size.exactdiv(shared)).at(ATOM)}", PRODUCT)
         text = ""
         for monomial, c in sorted(size.terms, key=lambda term: (term[1] < 0, not term[0])):
             factors = [self._atom(factor) for factor, power in monomial for _ in range(power)]
-            parts = [_at(factor, _PRODUCT if len(factors) == 1 == c else _ATOM) for factor in factors]
+            parts = [factor.at(PRODUCT if len(factors) == 1 == c else ATOM) for factor in factors]
             body = " * ".join([str(abs(c))] * (abs(c) != 1 or not parts) + parts)
             text += (" - " if c < 0 else " + ") + body if text else "-" * (c < 0) + body
-        return text or "0", _SUM if len(size.terms) > 1 else _PRODUCT if size.constant is None else _ATOM
+        return Text(text or "0", SUM if len(size.terms) > 1 else PRODUCT if size.constant is None else ATOM)
 
     def _atom(self, factor: Atom) -> Text:
         if isinstance(factor, Symbol):
-            return self.symbol(factor.name), _ATOM
+            return Text(self.symbol(factor.name))
         assert isinstance(factor, Opaque)
         if factor not in self._known:
             text = self._opaque(factor)
-            self._known[factor] = (self._define("count", text[0]), _ATOM) if len(text[0]) > _LONGEST_INLINE else text
+            self._known[factor] = Text(self._define("count", text.text)) if len(text.text) > _LONGEST_INLINE else text
         return self._known[factor]
 
     def _opaque(self, factor: Opaque) -> Text:
         if factor.op in ("min", "max"):
-            return f"{self.names.builtin(factor.op)}({', '.join(map(self.size, factor.args))})", _ATOM
+            return Text(f"{self.names.builtin(factor.op)}({', '.join(map(self.size, factor.args))})")
         return self._size(factor.args[0]) if factor.op == "group" else self.divided(factor.op, *factor.args)
 
     def number(self, number: Number) -> str:
-        return self._number(number)[0]
+        return self._number(number).text
 
     def real(self, number: Number) -> str:
         """The number as a float."""
@@ -113,17 +109,16 @@ class Block:
             case Size():
                 return self._size(number)
             case FloatSymbol(name):
-                return self.symbol(name), _ATOM
+                return Text(self.symbol(name))
             case Formula("+" | "-" | "*" as op, (a, b)):
-                binding = _PRODUCT if op == "*" else _SUM
-                left = self._number(a) if _is_float(a) or _is_float(b) else (self.real(a), _ATOM)
-                return f"{_at(left, binding)} {op} {_at(self._number(b), binding + 1)}", binding
+                left = self._number(a) if _is_float(a) or _is_float(b) else Text(self.real(a))
+                return joined(left, op, self._number(b))
             case Formula("/", args):
-                return f"{self.names.helper('divide')}({', '.join(map(self.number, args))})", _ATOM
+                return Text(f"{self.names.helper('divide')}({', '.join(map(self.number, args))})")
             case Formula(op, args):
                 name = "pow" if op == "**" else op
-                return f'{self.names.helper("real")}("{name}", {", ".join(map(self.number, args))})', _ATOM
-        return self.names.literal(number), _ATOM
+                return Text(f'{self.names.helper("real")}("{name}", {", ".join(map(self.number, args))})')
+        return Text(self.names.literal(number))
 
     def test(self, test: Test) -> str:
         left, op, right = self.number(test.left), str(test.op), self.number(test.right)

@@ -12,7 +12,7 @@ from topsc.codegen.lower.buffers import View
 from topsc.dsl.ir.graph import Input, Node, Slice
 from topsc.dsl.symbolic.sizes import Shape
 from topsc.dsl.text.wrap import WIDTH
-from topsc.export.variants.kinds import Kind, symbols_of
+from topsc.export.variants.calls import Variant, symbols_of
 from topsc.export.variants.passes import Branch, Passes
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
@@ -23,7 +23,7 @@ _MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Function:
+class AutogradFunction:
     """Its `apply` takes the graph's inputs, and then the values that `carried` names, as in `PassWriter`."""
 
     name: str
@@ -31,19 +31,19 @@ class Function:
     carried: list[Hashable]
 
 
-def write_function(kind: Kind, passes: Passes, local: Locals, kernels: Kernels) -> Function:
+def write_function(variant: Variant, passes: Passes, local: Locals, kernels: Kernels) -> AutogradFunction:
     names = local.names
-    forward = _Forward(kind, passes, local, kernels, "forward")
-    backward = _Backward(kind, passes, local, kernels, "backward")
+    forward = _Forward(variant, passes, local, kernels, "forward")
+    backward = _Backward(variant, passes, local, kernels, "backward")
     forward.write()
     backward.write()
     ctx, torch = local("own", "ctx"), names.builtin("torch")
-    carried = _in_order(kind, forward.carried | backward.carried)
-    backward.carried = _in_order(kind, backward.carried)
-    inputs = [forward.tensor(node.name) for node in kind.instance.graph.inputs]
-    results = [forward.tensor(output.name) for output in kind.instance.graph.outputs]
+    carried = _in_order(variant, forward.carried | backward.carried)
+    backward.carried = _in_order(variant, backward.carried)
+    inputs = [forward.tensor(node.name) for node in variant.instance.graph.inputs]
+    results = [forward.tensor(output.name) for output in variant.instance.graph.outputs]
 
-    lines = [*forward.block.lines, *_constant_results(kind, passes, local, results)]
+    lines = [*forward.block.lines, *_constant_results(variant, passes, local, results)]
     if passes.derived:
         if saved := backward.held("input", "output"):
             lines.append(f"{ctx}.save_for_backward({', '.join(saved)})")
@@ -54,15 +54,15 @@ def write_function(kind: Kind, passes: Passes, local: Locals, kernels: Kernels) 
     body = ["@staticmethod", header, *indented([*lines, f"return {', '.join(results)}"])]
     if passes.derived:
         body += ["", "@staticmethod", *backward.method(ctx, len(carried))]
-    if about := _about(kind, carried):
+    if about := _about(variant, carried):
         body = [*docstring(about), "", *body]
-    name = names.take(names.prefix + "".join(map(str.capitalize, kind.stem.split("_"))))
-    return Function(name, [f"class {name}({torch}.autograd.Function):", *indented(body)], list(carried))
+    name = names.take(names.prefix + "".join(map(str.capitalize, variant.stem.split("_"))))
+    return AutogradFunction(name, [f"class {name}({torch}.autograd.Function):", *indented(body)], list(carried))
 
 
-def _in_order(kind: Kind, carried: dict[Hashable, str]) -> dict[Hashable, str]:
+def _in_order(variant: Variant, carried: dict[Hashable, str]) -> dict[Hashable, str]:
     """Numbers as the signature has them, then the sizes of `...`, dtypes and the device."""
-    places = {name: place for place, name in enumerate(kind.values)}
+    places = {name: place for place, name in enumerate(variant.values)}
 
     def place(key: Hashable) -> tuple[int, object]:
         if isinstance(key, tuple):
@@ -72,28 +72,28 @@ def _in_order(kind: Kind, carried: dict[Hashable, str]) -> dict[Hashable, str]:
     return {key: carried[key] for key in sorted(carried, key=place)}
 
 
-def _about(kind: Kind, carried: dict[Hashable, str]) -> str:
+def _about(variant: Variant, carried: dict[Hashable, str]) -> str:
     calls = []
-    for tuning in kind.tunings:
+    for tuning in variant.tunings:
         sizes = [f"{name}={n}" for key, name in carried.items() if type(n := tuning.values.get(str(key))) is int]
         shown = [*sizes[:_MOST_SHOWN], "and so on"] if len(sizes) > _MOST_SHOWN else sizes
         calls += [", ".join(shown)] if shown else []
     sentences = [f"Tuned for {', and for '.join(calls)}."] if calls else []
-    if kind.frozen:
-        sentences.append(f"For calls that need no gradient for {', '.join(sorted(kind.frozen))}.")
+    if variant.frozen:
+        sentences.append(f"For calls that need no gradient for {', '.join(sorted(variant.frozen))}.")
     return textwrap.fill(" ".join(sentences), WIDTH - 10)
 
 
-def _constant_results(kind: Kind, passes: Passes, local: Locals, results: list[str]) -> list[str]:
+def _constant_results(variant: Variant, passes: Passes, local: Locals, results: list[str]) -> list[str]:
     """As in PyTorch, a result needs a gradient only if an input that it depends on does."""
-    inputs, ctx = [node.name for node in kind.instance.graph.inputs], local("own", "ctx")
+    inputs, ctx = [node.name for node in variant.instance.graph.inputs], local("own", "ctx")
     sources = {
         result: [str(place) for place, name in enumerate(inputs) if index in passes.reaching.get(name, ())]
         for index, result in enumerate(results)
     }
     able = sum(
-        node.dtype.is_float and source.parameter not in kind.frozen
-        for node, source in zip(kind.instance.graph.inputs, kind.instance.sources, strict=True)
+        node.dtype.is_float and source.parameter not in variant.frozen
+        for node, source in zip(variant.instance.graph.inputs, variant.instance.sources, strict=True)
     )
     partial = {result: places for result, places in sources.items() if len(places) < able or not places}
     if not partial:
@@ -110,12 +110,12 @@ def _unpacked(names: Sequence[str]) -> str:
     return tupled(names) if len(names) == 1 or len(text) > WIDTH - 30 else text
 
 
-def _flattened_inputs(kind: Kind) -> set[str]:
-    patterns = {parameter.name: parameter.pattern for parameter in kind.spec.parameters}
+def _flattened_inputs(variant: Variant) -> set[str]:
+    patterns = {parameter.name: parameter.pattern for parameter in variant.spec.parameters}
     return {
         node.name
-        for node, source in zip(kind.instance.graph.inputs, kind.instance.sources, strict=True)
-        if kind.flattening and (pattern := patterns.get(source.parameter or "")) and pattern.ellipsis is not None
+        for node, source in zip(variant.instance.graph.inputs, variant.instance.sources, strict=True)
+        if variant.flattening and (pattern := patterns.get(source.parameter or "")) and pattern.ellipsis is not None
     }
 
 
@@ -125,12 +125,12 @@ class _Forward(PassWriter):
         return results[number] if number < len(results) else ()
 
     def shape(self, block: Block, number: int, shape: Shape) -> str:
-        is_result = number < len(self.kind.instance.graph.outputs)
+        is_result = number < len(self.variant.instance.graph.outputs)
         return self.full_shape(block, shape) if is_result else block.sizes(shape)
 
     def write(self) -> None:
-        flattened = _flattened_inputs(self.kind)
-        for node in self.kind.instance.graph.inputs:
+        flattened = _flattened_inputs(self.variant)
+        for node in self.variant.instance.graph.inputs:
             if node.name in flattened:
                 line = f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({self.block.sizes(node.shape)})"
                 self.block.lines.append(line)
@@ -138,14 +138,14 @@ class _Forward(PassWriter):
 
 
 class _Backward(PassWriter):
-    def _inputs(self, *kinds: str) -> dict[Input, int]:
+    def _inputs(self, *variants: str) -> dict[Input, int]:
         """The backward graph's inputs of these kinds, each with its place in the forward graph."""
         derived = self.passes.derived
         pairs = zip(derived.graph.inputs, derived.sources, strict=True) if derived else ()
-        return {node: source.index for node, source in pairs if source.kind in kinds}
+        return {node: source.index for node, source in pairs if source.kind in variants}
 
-    def held(self, *kinds: str) -> list[str]:
-        return [self.tensor(node.name) for node in self._inputs(*kinds)]
+    def held(self, *variants: str) -> list[str]:
+        return [self.tensor(node.name) for node in self._inputs(*variants)]
 
     @cached_property
     def _tested(self) -> set[str]:
@@ -178,7 +178,7 @@ class _Backward(PassWriter):
     def _is_handed_on(self, number: int) -> bool:
         """Whether that gradient is a cotangent as it came, and None when that is."""
         assert self.passes.derived
-        owner = self.kind.instance.graph.inputs[self._owner(number)]
+        owner = self.variant.instance.graph.inputs[self._owner(number)]
         node = self.passes.derived.graph.outputs[number].node
         return isinstance(node, Input) and len(self.passes.reaching[owner.name]) == 1
 
@@ -186,10 +186,10 @@ class _Backward(PassWriter):
         """The place of the input whose gradient is the output with that number."""
         assert self.passes.derived
         name = next(name for name, index in self.passes.derived.gradients.items() if index == number)
-        return [node.name for node in self.kind.instance.graph.inputs].index(name)
+        return [node.name for node in self.variant.instance.graph.inputs].index(name)
 
     def _groups_of(self, place: int) -> Sequence[int]:
-        source, floats = self.kind.instance.sources[place], self.passes.floats
+        source, floats = self.variant.instance.sources[place], self.passes.floats
         return [
             n for n, group in enumerate(floats.groups if floats else ()) if (source.parameter, source.index) in group
         ]
@@ -199,11 +199,13 @@ class _Backward(PassWriter):
 
     def _shape_of(self, block: Block, node: Input) -> str:
         return (
-            self.full_shape(block, node.shape) if node.name in _flattened_inputs(self.kind) else block.sizes(node.shape)
+            self.full_shape(block, node.shape)
+            if node.name in _flattened_inputs(self.variant)
+            else block.sizes(node.shape)
         )
 
     def shape(self, block: Block, number: int, shape: Shape) -> str:
-        return self._shape_of(block, self.kind.instance.graph.inputs[self._owner(number)])
+        return self._shape_of(block, self.variant.instance.graph.inputs[self._owner(number)])
 
     def demands(self, branch: Branch) -> list[str]:
         cotangents = [] if branch.is_general else list(self._inputs("cotangent"))
@@ -229,7 +231,7 @@ class _Backward(PassWriter):
     def write(self) -> None:
         if not self.passes.derived:
             return
-        block, results = self.block, self.kind.instance.graph.outputs
+        block, results = self.block, self.variant.instance.graph.outputs
         for node, place in self._inputs("output").items():
             if place < len(results) and self.full_shape(block, node.shape) != (flat := block.sizes(node.shape)):
                 block.lines.append(f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({flat})")
@@ -239,7 +241,7 @@ class _Backward(PassWriter):
                 block.lines.append(f"{self.tensor(node.name)} = {self.names.helper('cotangent')}({', '.join(given)})")
         if self.passes.backward:
             self.choose(self.passes.backward)
-        self.answers = [self._answer(place, node) for place, node in enumerate(self.kind.instance.graph.inputs)]
+        self.answers = [self._answer(place, node) for place, node in enumerate(self.variant.instance.graph.inputs)]
 
     def _answer(self, place: int, node: Input) -> str:
         """As in PyTorch, an input that a used result depends on gets zeros, as under `floor`; any other gets None."""
@@ -261,12 +263,12 @@ class _Backward(PassWriter):
     def arguments(self) -> list[str]:
         """What autograd passes for each result."""
         read = {index: node.name for node, index in self._inputs("cotangent").items()}
-        outputs = enumerate(self.kind.instance.graph.outputs)
+        outputs = enumerate(self.variant.instance.graph.outputs)
         return [self.given(read.get(index, f"d_{output.name}")) for index, output in outputs]
 
     def method(self, ctx: str, numbers: int) -> list[str]:
         lines = [
-            f"{self.names.helper('first_order_only')}({quoted(self.kind.spec.name)})",
+            f"{self.names.helper('first_order_only')}({quoted(self.variant.spec.name)})",
             condition("if", [f"{self.arguments[index]} is None" for index in self.passes.live]),
             f"    return (None,) * {len(self.answers) + numbers}",
         ]

@@ -34,6 +34,9 @@ class Kernels:
         self._named: dict[tuple[str, ...], str] = {}
         self._fresh: list[list[str]] = []
 
+    def __len__(self) -> int:
+        return len(self._named)
+
     def take_new(self) -> list[list[str]]:
         """The definitions that were added since the last time."""
         fresh, self._fresh = self._fresh, []

@@ -14,9 +14,9 @@ from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
 from topsc.dsl.symbolic.sizes import Opaque, Shape, Size
+from topsc.export.variants.calls import Variant
 from topsc.export.variants.floats import ROUNDED, STORED
 from topsc.export.variants.guards import Divisors
-from topsc.export.variants.kinds import Kind
 from topsc.export.variants.passes import Branch, Passes, channel_sources
 from topsc.export.writers.fitting import Fitting
 from topsc.export.writers.formulas import Block
@@ -35,8 +35,8 @@ class PassWriter:
     Such a value is a symbol's name, `("dtype", numbers of groups)`, `("device",)` or `("lead",)`, the sizes of `...`.
     """
 
-    def __init__(self, kind: Kind, passes: Passes, local: Locals, kernels: Kernels, title: str) -> None:
-        self.kind, self.passes, self.local, self.kernels, self.title = kind, passes, local, kernels, title
+    def __init__(self, variant: Variant, passes: Passes, local: Locals, kernels: Kernels, title: str) -> None:
+        self.variant, self.passes, self.local, self.kernels, self.title = variant, passes, local, kernels, title
         self.names = local.names
         self.carried: dict[Hashable, str] = {}
         self.block = Block(local, self._symbol)
@@ -61,7 +61,7 @@ class PassWriter:
             if match[2] == "given":
                 return f"{self.names.builtin('int')}({self.given(match[1])} is not None)"
             return f"{self.tensor(match[1])}." + ("data_ptr() % 16" if match[2] == "address" else match[2])
-        return self.carried.setdefault(name, number_variable(self.kind, self.local, name))
+        return self.carried.setdefault(name, number_variable(self.variant, self.local, name))
 
     def dtype(self, dtype: DType, groups: Sequence[int] | None = None) -> str:
         """With no `groups`, a stand-in for a stored float is the dtype that holds them all."""
@@ -77,7 +77,7 @@ class PassWriter:
 
     def full_shape(self, block: Block, shape: Shape) -> str:
         """A result's shape, with the axes of `...` apart again."""
-        rows = self.kind.flattening and self.kind.flattening.rows
+        rows = self.variant.flattening and self.variant.flattening.rows
         if rows is None or all(extent.as_symbol != rows for extent in shape):
             return block.sizes(shape)
         lead = self.carried.setdefault(("lead",), self.local("own", "lead"))
@@ -117,7 +117,7 @@ class PassWriter:
             lines += bodies[0]
             return
         if tests[count - 1]:
-            message = f"{self.kind.spec.name}: this module cannot make a view() at these sizes and strides"
+            message = f"{self.variant.spec.name}: this module cannot make a view() at these sizes and strides"
             bodies.append([f"raise {self.names.builtin('ValueError')}({quoted(message)})"])
         first = _shared_start([body[:-1] for body in bodies])
         last = _shared_start([body[: len(first) : -1] for body in bodies])[::-1]
@@ -180,11 +180,11 @@ class PassWriter:
 
     def _launch(self, block: Block, launch: Launch, branch: Branch, variables: dict[Buffer, str]) -> None:
         """Allocates the scratch buffers that it is the first to use."""
-        floats, flattening, divisors = self.passes.floats, self.kind.flattening, Divisors(branch.guards)
+        floats, flattening, divisors = self.passes.floats, self.variant.flattening, Divisors(branch.guards)
         renamed = {identifier(flattening.rows.name): "rows"} if flattening else {}
         fitting = Fitting(branch.is_general, floats is not None, bool(floats and floats.groups[1:]), renamed, divisors)
         suffix = launch.name.removeprefix(identifier(branch.graph.name))
-        stem = "_".join([self.kind.stem, self.title, *([branch.role] if branch.role else [])]) + suffix
+        stem = "_".join([self.variant.stem, self.title, *([branch.role] if branch.role else [])]) + suffix
         kernel = self.kernels.add(launch, stem, fitting)
 
         def plain(value: Size) -> Size:
@@ -256,7 +256,7 @@ def _shared_start(bodies: Sequence[Sequence[str]]) -> list[str]:
     return [lines[0] for lines in takewhile(lambda lines: len(set(lines)) == 1, zip(*bodies, strict=False))]
 
 
-def number_variable(kind: Kind, local: Locals, name: str) -> str:
-    if kind.flattening and kind.flattening.rows.name == name:
+def number_variable(variant: Variant, local: Locals, name: str) -> str:
+    if variant.flattening and variant.flattening.rows.name == name:
         return local("own", "rows")
     return local("number", name)

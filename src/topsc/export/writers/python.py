@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from topsc.dsl.check.signature import Parameter
 from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.text.names import unused_name
 from topsc.dsl.text.wrap import INDENT
 from topsc.export.writers.support import SUPPORT
 
@@ -30,12 +31,7 @@ class Namespace:
         self.taken = {*keyword.kwlist, *taken}
 
     def take(self, wish: str, avoiding: Iterable[str] = ()) -> str:
-        name, number, avoided = wish, 1, set(avoiding)
-        while name in self.taken or name in avoided:
-            number += 1
-            name = f"{wish.rstrip('_')}_{number}"
-        self.taken.add(name)
-        return name
+        return unused_name(wish, self.taken, set(avoiding))
 
 
 class Globals(Namespace):

@@ -189,6 +189,7 @@ _assert = _interpreted_assert if triton.knobs.runtime.interpret else tl.device_a
 '''
 
 SUPPORT = {re.findall(r"_(\w+)", text)[0]: text for text in _SOURCE.strip().split("\n\n")}
+_MODULE = re.compile(r"(?<![\w.])(math|numbers|torch|triton|tl)[.,]")
 _MENTION = re.compile(rf"(?<![\w.])_({'|'.join(SUPPORT)})\b")
 
 
@@ -200,3 +201,8 @@ def sources(names: Iterable[str], prefix: str) -> list[str]:
             needed.add(name)
             pending += _MENTION.findall(SUPPORT[name])
     return [_MENTION.sub(rf"{prefix}\1", text) for name, text in SUPPORT.items() if name in needed]
+
+
+def imports(names: Iterable[str]) -> set[str]:
+    """The modules that these definitions use."""
+    return {module for text in sources(names, "_") for module in _MODULE.findall(text)}

@@ -5,59 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, operators
 from topsc.dsl.ir.algebra import constant_under, kept_axes, literal
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import (
-    COMPARISONS,
-    Broadcast,
-    Concat,
-    Iota,
-    Map,
-    Node,
-    Pad,
-    Permute,
-    Reduce,
-    Reshape,
-    Scatter,
-    Slice,
-    Take,
-)
-from topsc.dsl.ir.numerals import Numerals
-from topsc.dsl.symbolic.reals import Number
+from topsc.dsl.ir.graph import Broadcast, Concat, Iota, Map, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take
+from topsc.dsl.ir.print_numbers import Numerals
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ZERO, Shape, product
-from topsc.dsl.text.precedence import AND, ANY, ATOM, COMPARISON, OR, POWER, PRODUCT, SUM, UNARY, sides
+from topsc.dsl.text.precedence import ANY, ATOM, BINDING, POWER, UNARY, sides
 
-_INFIX = {
-    **{op: (sign, COMPARISON) for op, sign in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items()},
-    **{"or": ("|", OR), "and": ("&", AND), "add": ("+", SUM), "sub": ("-", SUM), "pow": ("**", POWER)},
-    **{op: (sign, PRODUCT) for op, sign in dict(mul="*", div="/", floordiv="//", mod="%").items()},
-}
-_PREFIX = {"neg": "-", "not": "~"}
+_INFIX = {op: (sign, BINDING[sign]) for op, sign in operators().items() if op != "xor"}  # a spec calls that one
+_PREFIX = {op: row.sign for op, row in ELEMENTWISE.items() if row.operands == 1 and row.sign}
 _NOUNS = {"add": "total", "sub": "difference", "mul": "product", "div": "ratio", "where": "chosen", "neg": "negated"}
 
 
 @dataclass(frozen=True)
-class Operand:
+class Quoted:
     """A node inside a phrase, which needs brackets if it holds together less than `strength`."""
 
     node: Node
     strength: int = ANY
 
 
-Parts = list[str | Operand]
+PhraseParts = list[str | Quoted]
 
 
 @dataclass(frozen=True)
 class Phrase:
     """An expression, with a noun to name its value by if the user gave it no name."""
 
-    parts: Parts
+    parts: PhraseParts
     strength: int
     noun: str
 
     @property
-    def operands(self) -> list[Operand]:
-        return [part for part in self.parts if isinstance(part, Operand)]
+    def operands(self) -> list[Quoted]:
+        return [part for part in self.parts if isinstance(part, Quoted)]
 
 
 class Phrases:
@@ -68,7 +51,7 @@ class Phrases:
         self.numerals = Numerals(fresh, self.builtins)
         self.size, self.shape, self.number = self.numerals.size, self.numerals.shape, self.numerals.number
 
-    def call(self, builtin: str, *args: str | Node | Parts, noun: str = "") -> Phrase:
+    def call(self, builtin: str, *args: str | Node | PhraseParts, noun: str = "") -> Phrase:
         self.builtins.add(builtin)
         parts = _separated([arg if isinstance(arg, list) else [_part(arg)] for arg in args])
         return Phrase([f"{builtin}(", *parts, ")"], ATOM, noun or f"{builtin}_value")
@@ -111,17 +94,17 @@ class Phrases:
         phrase = self.call("full", self.shape(node.shape), self.number(value), str(dtype), noun="filled")
         return phrase if dtype is node.dtype else self.call("promote", phrase.parts, str(node.dtype), noun="filled")
 
-    def fitted(self, node: Node, shape: Shape, strength: int = ANY, but: int | None = None) -> Parts:
+    def fitted(self, node: Node, shape: Shape, strength: int = ANY, but: int | None = None) -> PhraseParts:
         """The node, whose axes other than `but` are 1 or as in `shape`."""
         for back, (own, extent) in enumerate(zip(node.shape[::-1], shape[::-1], strict=False), 1):
             if own != 1 and len(shape) - back != but:
                 self.numerals.equate(own, extent)
-        return [Operand(node, strength)]
+        return [Quoted(node, strength)]
 
     def mapped(self, node: Map) -> Phrase:
         shown = _implicit(node)
 
-        def operand(index: int, strength: int = ANY) -> Parts:
+        def operand(index: int, strength: int = ANY) -> PhraseParts:
             item = shown[index]
             return self.fitted(item, node.shape, strength) if isinstance(item, Node) else [self.number(item, strength)]
 
@@ -164,11 +147,11 @@ class Phrases:
         return self.call("flip", node.x if window == ":" else phrase.parts, str(node.axis), noun="flipped")
 
 
-def _part(item: str | Node) -> str | Operand:
-    return Operand(item) if isinstance(item, Node) else item
+def _part(item: str | Node) -> str | Quoted:
+    return Quoted(item) if isinstance(item, Node) else item
 
 
-def _separated(items: Sequence[Parts]) -> Parts:
+def _separated(items: Sequence[PhraseParts]) -> PhraseParts:
     return [part for item in items for part in (", ", *item)][1:]
 
 
@@ -176,7 +159,7 @@ def _indexed(x: Node, entries: list[str], noun: str) -> Phrase:
     first = next((axis for axis, entry in enumerate(entries) if entry != ":"), 0)
     last = max((axis for axis, entry in enumerate(entries) if entry != ":"), default=0)
     shown = ["...", *entries[first:]] if first > 1 and last == len(entries) - 1 else entries[: last + 1]
-    return Phrase([Operand(x, ATOM), f"[{', '.join(shown)}]"], ATOM, noun)
+    return Phrase([Quoted(x, ATOM), f"[{', '.join(shown)}]"], ATOM, noun)
 
 
 def _without_leading_ones(node: Node) -> Node:

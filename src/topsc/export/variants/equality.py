@@ -14,7 +14,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Concat, Input, Map, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take
 from topsc.dsl.semantics.values import RealRelation
 from topsc.dsl.symbolic.facts import Relation
-from topsc.dsl.symbolic.reals import Formula
+from topsc.dsl.symbolic.host_floats import Formula
 from topsc.dsl.symbolic.sizes import Shape, Size, Symbol, product
 
 FLOATS = (DType.bf16, DType.f16, DType.f32)

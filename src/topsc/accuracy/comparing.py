@@ -7,7 +7,7 @@ PyTorch ops, and its gradients come from PyTorch's autograd.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,31 +15,32 @@ import torch
 from torch import Tensor
 
 from topsc.accuracy import errors
+from topsc.accuracy.answers import Answers, with_gradients
 from topsc.accuracy.errors import Comparison
 from topsc.api.ops import Op
-from topsc.cli.calls import Example
+from topsc.dsl.check.spec import Call, Spec
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Constant, Graph, Input, Map, Node, topological
+from topsc.dsl.ir.rebuilding import rewritten
 from topsc.grammar.errors import TopsError
 from topsc.runtime.host import backends
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch.evaluate import evaluate
 
-Answers = list[Tensor | None]
-"""Each output of the graph, and then the gradient of each of its inputs."""
 
-
-def compare(example: Example, device: str, backend: str) -> dict[str, list[Comparison]]:
-    """The results under `forward`, and the gradients under `backward`."""
-    graph = example.call.instance.graph
+def compare(
+    spec: Spec, call: Call, draw: Callable[..., dict[str, Any]], device: str, backend: str
+) -> dict[str, list[Comparison]]:
+    """The results under `forward`, and the gradients under `backward`. `draw` makes the call's arguments."""
+    graph = call.instance.graph
     try:
-        trial = _Trial(example, device, positive=False)
+        trial = _Trial(spec, call, draw(device, positive=False), device)
         if trial.nans():  # a logarithm or a root says more on inputs for which it is defined
-            trial = min(trial, _Trial(example, device, positive=True), key=_Trial.nans)
+            trial = min(trial, _Trial(spec, call, draw(device, positive=True), device), key=_Trial.nans)
     except (IndexError, RuntimeError) as error:
         if not isinstance(error, IndexError) and "ZeroDivision" not in str(error):
             raise
-        raise TopsError(f"{example.spec.name} is not defined on the random inputs that were drawn: {error}") from None
+        raise TopsError(f"{spec.name} is not defined on the random inputs that were drawn: {error}") from None
     names = [output.name for output in graph.outputs] + [f"d_{node.name}" for node in graph.inputs]
     nodes = [output.node for output in graph.outputs] + list(graph.inputs)
     own_error = functools.cache(lambda: trial.reference(lambda dtype: dtype.wide))
@@ -60,9 +61,8 @@ def compare(example: Example, device: str, backend: str) -> dict[str, list[Compa
 class _Trial:
     """One draw of inputs and cotangents."""
 
-    def __init__(self, example: Example, device: str, positive: bool) -> None:
-        self.example, self.device, self.instance = example, device, example.call.instance
-        self.arguments = example.tensors(device, positive=positive)
+    def __init__(self, spec: Spec, call: Call, arguments: dict[str, Any], device: str) -> None:
+        self.spec, self.call, self.arguments, self.device, self.instance = spec, call, arguments, device, call.instance
         torch.manual_seed(0)
         seed = torch.randint(2**62, (), device=device)  # the one that the op will draw
         given = [(self.arguments.get(source.parameter or "", seed), source.index) for source in self.instance.sources]
@@ -71,7 +71,7 @@ class _Trial:
         self.exact = self.reference(lambda dtype: DType.f64)
 
     def _cotangent(self, node: Node) -> Tensor:
-        shape = [extent.evaluate(self.example.call.values) for extent in node.shape]
+        shape = [extent.evaluate(self.call.values) for extent in node.shape]
         return torch.randn(shape, device=self.device).to(TORCH_DTYPES[node.dtype])
 
     def nans(self) -> int:
@@ -83,39 +83,30 @@ class _Trial:
             tensor.detach().to(TORCH_DTYPES[node.dtype]).requires_grad_(tensor.requires_grad)
             for tensor, node in zip(self.inputs, graph.inputs, strict=True)
         ]
-        return self._with_gradients(evaluate(graph, inputs, self.example.call.values, self.device), inputs)
+        return with_gradients(evaluate(graph, inputs, self.call.values, self.device), inputs, self.cotangents)
 
     def kernels(self, backend: str) -> Answers:
         torch.manual_seed(0)
         with backends.backend(backend):
-            returned = Op(self.example.spec)(**self.arguments)
+            returned = Op(self.spec)(**self.arguments)
         results = self.instance.results
         outputs: dict[int, Tensor] = {}
         for item, value in zip(results.items, returned if results.is_tuple else [returned], strict=True):
             if item.outputs:
                 outputs.update(zip(item.outputs, value if item.kind == "list" else [value], strict=True))
-        return self._with_gradients([outputs[place] for place in sorted(outputs)], self.inputs)
-
-    def _with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Answers:
-        pairs = [(y, seed.to(y.dtype)) for y, seed in zip(outputs, self.cotangents, strict=True) if y.requires_grad]
-        leaves = [x for x in inputs if x.requires_grad]
-        found: Any = [None] * len(leaves)
-        if pairs:
-            found = torch.autograd.grad([y for y, _ in pairs], leaves, [seed for _, seed in pairs], allow_unused=True)
-        gradients = iter(found)
-        return [*(y.detach() for y in outputs), *(next(gradients) if x.requires_grad else None for x in inputs)]
+        return with_gradients([outputs[place] for place in sorted(outputs)], self.inputs, self.cotangents)
 
 
 def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
     """The graph with every float in the dtype that `carried` gives for it. A `cast` still rounds."""
-    new: dict[Node, Any] = {}
-    for node in topological([*graph.inputs, *(output.node for output in graph.outputs)]):
-        made = node.with_operands(new.__getitem__)
-        if node.dtype.is_float and isinstance(made, Map) and made.op in ("cast", "uniform"):
-            made = Map("promote", (made,), carried(node.dtype))
-        elif node.dtype.is_float and isinstance(made, Input | Constant | Map):
-            fields: Any = (*made.fields[:-1], carried(node.dtype))
-            made = type(made)(*fields)
-        new[node] = made
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return Graph(graph.name, tuple(new[node] for node in graph.inputs), outputs)
+
+    def retyped(_: Node, node: Node) -> Node:
+        if node.dtype.is_float and isinstance(node, Map) and node.op in ("cast", "uniform"):
+            return Map("promote", (node,), carried(node.dtype))
+        if node.dtype.is_float and isinstance(node, Input | Constant | Map):
+            fields: Any = (*node.fields[:-1], carried(node.dtype))
+            return type(node)(*fields)
+        return node
+
+    inputs = tuple(Input(x.name, x.shape, retyped(x, x).dtype) for x in graph.inputs)
+    return replace(rewritten(graph, retyped), inputs=inputs)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from topsc.dsl.elementwise import ELEMENTWISE
 from topsc.dsl.symbolic.sizes import Size, Values
 
 
@@ -68,9 +69,11 @@ HOST_OPS: dict[str, Callable[..., float]] = {
     "minimum": lambda a, b: a if a <= b or a != a else b,
     "maximum": lambda a, b: a if a >= b or a != a else b,
     "floor": lambda a: math.floor(a) if math.isfinite(a) else a,
-    "log": _total(math.log, 0),
-    "log1p": _total(math.log1p, -1),
-    **{name: _total(getattr(math, name)) for name in ("exp", "expm1", "sin", "cos", "tanh", "erf")},
+}
+HOST_OPS |= {
+    op: _total(getattr(math, op), row.pole)
+    for op, row in ELEMENTWISE.items()
+    if row.takes == "floats" and hasattr(math, op)
 }
 
 

@@ -13,11 +13,11 @@ from topsc.dsl.check.spec import Instance, Parameter, Spec, TensorType
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics.settings import DEFAULT_FLOATS, Settings
 from topsc.dsl.semantics.values import Test
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.facts import Relation
 from topsc.dsl.symbolic.sizes import Size, Values
 from topsc.export.variants import floats, ranks
-from topsc.export.variants.likeness import FLOATS
+from topsc.export.variants.equality import FLOATS
 from topsc.grammar.errors import ShapeError
 
 MOST_NEIGHBOURS = 16
@@ -28,7 +28,7 @@ _TYPICAL = {"float": 0.25, "int": 1, "dtype": DType.f32}
 
 
 @dataclass(frozen=True)
-class Request:
+class VariantRequest:
     """A call to tune for. `orders` has the tensors that are not contiguous, and `frozen` those with no gradient."""
 
     spec: Spec
@@ -47,7 +47,7 @@ class Tuning:
 
 
 @dataclass(eq=False)
-class Kind:
+class Variant:
     """All calls that share a graph. `arguments` and `values` are those of one of them.
 
     `traits` are words for how it differs from the op's first kind.
@@ -58,7 +58,7 @@ class Kind:
     instance: Instance
     values: Values
     flattening: ranks.Flattening | None
-    floats: floats.Floats | None
+    floats: floats.FloatGroups | None
     frozen: frozenset[str]
     tunings: list[Tuning] = field(default_factory=list)
     traits: tuple[str, ...] = ()
@@ -69,16 +69,16 @@ class Kind:
         return "_".join(identifier(word).rstrip("_") for word in (self.spec.name, *self.traits))
 
 
-def kinds_of(requests: Sequence[Request]) -> list[Kind]:
+def variants_of(requests: Sequence[VariantRequest]) -> list[Variant]:
     """The kinds of one op, in the order in which a call tries them."""
-    kinds: dict[Hashable, Kind] = {}
+    variants: dict[Hashable, Variant] = {}
 
-    def add(request: Request, arguments: Mapping[str, Any], frozen: frozenset[str], tuned: bool) -> None:
-        for kind in _widened(request, arguments, frozen):
-            default = kind.instance.default_float
-            key = (_key(kind.spec, kind.arguments), kind.flattening, kind.floats, kind.frozen, default)
-            known = kinds.setdefault(key, kind)
-            if tuned and (tuning := Tuning(kind.values, request.orders)) not in known.tunings:
+    def add(request: VariantRequest, arguments: Mapping[str, Any], frozen: frozenset[str], tuned: bool) -> None:
+        for variant in _widened(request, arguments, frozen):
+            default = variant.instance.default_float
+            key = (_key(variant.spec, variant.arguments), variant.flattening, variant.floats, variant.frozen, default)
+            known = variants.setdefault(key, variant)
+            if tuned and (tuning := Tuning(variant.values, request.orders)) not in known.tunings:
                 known.tunings.append(tuning)
             tuned = False
 
@@ -87,21 +87,21 @@ def kinds_of(requests: Sequence[Request]) -> list[Kind]:
     for request in requests:
         for arguments in _neighbourhood(request.spec, request.arguments):
             add(request, arguments, frozenset(), tuned=False)
-    for default in DEFAULT_FLOATS[1:] if any(kind.instance.default_float for kind in kinds.values()) else ():
+    for default in DEFAULT_FLOATS[1:] if any(variant.instance.default_float for variant in variants.values()) else ():
         for request in requests:
             spec = request.spec.under(Settings(default))
             for arguments in _neighbourhood(spec, request.arguments):
                 add(replace(request, spec=spec), arguments, frozenset(), tuned=False)
-    first, *others = kinds.values()
-    for kind in others:
-        kind.traits = tuple(dict.fromkeys(_traits(kind, first)))[:_MOST_TRAITS]
-    return sorted(kinds.values(), key=lambda kind: (kind.flattening is not None, -len(kind.frozen)))
+    first, *others = variants.values()
+    for variant in others:
+        variant.traits = tuple(dict.fromkeys(_traits(variant, first)))[:_MOST_TRAITS]
+    return sorted(variants.values(), key=lambda variant: (variant.flattening is not None, -len(variant.frozen)))
 
 
-def _traits(kind: Kind, first: Kind) -> Iterator[str]:
-    if kind.instance.default_float not in (None, DType.f32):
-        yield f"under_{kind.instance.default_float}"
-    for name, value in kind.arguments.items():
+def _traits(variant: Variant, first: Variant) -> Iterator[str]:
+    if variant.instance.default_float not in (None, DType.f32):
+        yield f"under_{variant.instance.default_float}"
+    for name, value in variant.arguments.items():
         other = first.arguments[name]
         if (value is None) != (other is None):
             yield f"no_{name}" if value is None else f"with_{name}"
@@ -113,16 +113,16 @@ def _traits(kind: Kind, first: Kind) -> Iterator[str]:
             yield str(value.dtype)
         elif isinstance(value, str | DType) and value != other:
             yield str(value).lower()
-    if first.frozen and not kind.frozen:
+    if first.frozen and not variant.frozen:
         yield "all_grads"
 
 
-def _widened(request: Request, arguments: Mapping[str, Any], frozen: frozenset[str]) -> Iterator[Kind]:
+def _widened(request: VariantRequest, arguments: Mapping[str, Any], frozen: frozenset[str]) -> Iterator[Variant]:
     """The kinds that serve this call at any rank and in any of `FLOATS`; the first serves the call itself."""
     spec = request.spec
     flat = None if request.keeps_rank or request.orders else ranks.flattened(spec, arguments)
     arguments, flattening = flat or (arguments, None)
-    choices: list[tuple[Mapping[str, Any], floats.Floats | None]]
+    choices: list[tuple[Mapping[str, Any], floats.FloatGroups | None]]
     if general := floats.generalised(spec, arguments):
         choices = [general]
     else:
@@ -131,7 +131,7 @@ def _widened(request: Request, arguments: Mapping[str, Any], frozen: frozenset[s
         choices = [(each, None) for each in (arguments, *others) if _key(spec, each)]
     for each, typing in choices:
         call = spec.bind(each)
-        yield Kind(spec, each, call.instance, call.values, flattening, typing, frozen)
+        yield Variant(spec, each, call.instance, call.values, flattening, typing, frozen)
 
 
 def _key(spec: Spec, arguments: Mapping[str, Any]) -> Hashable | None:
@@ -171,7 +171,7 @@ def _neighbours(spec: Spec, arguments: Mapping[str, Any]) -> Iterator[Mapping[st
                     yield {**arguments, name: replace(value, shape=shape)}
     fixed = fixed_parameters(spec, call.instance)
     for guard in call.instance.guards:
-        sides = [reals.evaluate(side, call.values) for side in (guard.left, guard.right)]
+        sides = [host_floats.evaluate(side, call.values) for side in (guard.left, guard.right)]
         for name in sorted(symbols_of(guard) - fixed.keys()):
             now = call.values[name]
             steps = (1, -1) if type(now) is int else (0.25, -0.25)
@@ -203,13 +203,13 @@ def _resized(spec: Spec, parameter: Parameter, value: Any, old: Values, new: Val
 
 
 def symbols_of(test: Test) -> set[str]:
-    def names(number: reals.Number) -> set[str]:
+    def names(number: host_floats.Number) -> set[str]:
         match number:
             case Size():
                 return {symbol.name for symbol in number.symbols()}
-            case reals.FloatSymbol(name):
+            case host_floats.FloatSymbol(name):
                 return {name}
-            case reals.Formula(_, args):
+            case host_floats.Formula(_, args):
                 return set().union(*map(names, args))
         return set()
 

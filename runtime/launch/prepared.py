@@ -13,16 +13,16 @@ from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, 
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.plan import Launch, Plan
 from topsc.dsl.ir.graph import Graph
-from topsc.dsl.symbolic import reals
+from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
 from topsc.grammar.errors import ShapeError
 from topsc.runtime.host import private
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.host.tensors import Strided, overlapping
 from topsc.runtime.launch.evaluate import evaluate
-from topsc.runtime.launch.kernels import Kernel
+from topsc.runtime.launch.kernels import TritonKernel
 from topsc.runtime.launch.machines import Machine, on_device
-from topsc.runtime.launch.tables import Table
+from topsc.runtime.launch.tables import DeviceTable
 
 Floats = Sequence[float]
 """The values of a call's float parameters, in order. They travel apart from its sizes, so no cache is keyed on them."""
@@ -31,7 +31,7 @@ _INT32 = range(-(2**31), 2**31)
 _STREAM = 3  # its place among the launcher's arguments
 
 
-class Ready:
+class PreparedCall:
     """Called with the plan's given tensors (inputs, then `out=` tensors), it gives the plan's results.
 
     This class only allocates them, which is all that meta tensors need.
@@ -99,7 +99,7 @@ class Ready:
         return [buffers[slot] for slot in self.results]
 
 
-class Evaluated(Ready):
+class Evaluated(PreparedCall):
     """The torch backend: the graph's values, in the plan's layouts."""
 
     def __init__(self, plan: Plan, values: Values, device: torch.device, graph: Graph, names: Sequence[str]) -> None:
@@ -122,7 +122,7 @@ class Evaluated(Ready):
         return self.collect(buffers)
 
 
-class Launched(Ready):
+class Launched(PreparedCall):
     """The triton and interpret backends."""
 
     def __init__(
@@ -130,7 +130,7 @@ class Launched(Ready):
     ) -> None:
         super().__init__(plan, values, device)
         self.machine, self.empty = machine, private.allocator(device)
-        self.steps = [Step(launch, self, names) for launch in plan.launches if self.size(launch.programs)]
+        self.steps = [PreparedLaunch(launch, self, names) for launch in plan.launches if self.size(launch.programs)]
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
         machine = self.machine
@@ -155,39 +155,39 @@ class Launched(Ready):
         return self.collect(buffers)
 
 
-class Step:
+class PreparedLaunch:
     """One launch: the launcher's arguments, and the places among them that each call fills in."""
 
-    def __init__(self, launch: Launch, ready: Launched, names: Sequence[str]) -> None:
-        self.kernel, self.machine = Kernel.of(launch), ready.machine
-        programs = ready.size(launch.programs)
+    def __init__(self, launch: Launch, prepared: Launched, names: Sequence[str]) -> None:
+        self.kernel, self.machine = TritonKernel.of(launch), prepared.machine
+        programs = prepared.size(launch.programs)
         if programs not in _INT32:
             raise ShapeError(f"{launch.name} needs {programs} programs, but a launch holds at most {_INT32[-1]}")
         self.launch, handles = self.machine.launcher(self.kernel)
         self.arguments: list[Any] = [programs, 1, 1, None, *handles]
         self.pointers: list[tuple[int, int]] = []
         self.floats: list[tuple[int, Callable[[Floats], float]]] = []
-        self.tables: list[tuple[int, Table, tuple[int, ...], bool]] = []
+        self.tables: list[tuple[int, DeviceTable, tuple[int, ...], bool]] = []
         for place, parameter in enumerate(launch.parameters, len(self.arguments)):
             value: Any = None
             match parameter:
                 case Pointer(_, buffer, _):
-                    self.pointers.append((place, ready.slots[buffer]))
+                    self.pointers.append((place, prepared.slots[buffer]))
                 case Integer(name, size, multiple, wide):
-                    value = ready.size(size)
+                    value = prepared.size(size)
                     # Some launchers truncate in silence, and a broken promise of alignment reads the wrong memory.
                     if value % multiple or not (wide or value in _INT32):
                         raise AssertionError(f"{launch.name} was not planned for {name} = {value}")
                 case Float(_, number, _):
-                    self.floats.append((place, _formula(number, ready.values, names)))
+                    self.floats.append((place, _formula(number, prepared.values, names)))
                 case Constexpr(_, constant):
                     value = constant
                 case SizeTable(_, entries, wide):
-                    table = Table(torch.int64 if wide else torch.int32, ready.device)
-                    self.tables.append((place, table, ready.sizes(entries), False))
+                    table = DeviceTable(torch.int64 if wide else torch.int32, prepared.device)
+                    self.tables.append((place, table, prepared.sizes(entries), False))
                 case PointerTable(_, listed):
-                    slots = tuple([ready.slots[buffer] for buffer in listed])
-                    self.tables.append((place, Table(torch.int64, ready.device), slots, True))
+                    slots = tuple([prepared.slots[buffer] for buffer in listed])
+                    self.tables.append((place, DeviceTable(torch.int64, prepared.device), slots, True))
             self.arguments.append(value)
 
     def fill_tables(self, arguments: list[Any], buffers: list[Tensor], stream: Any) -> list[Tensor]:
@@ -204,20 +204,20 @@ class Step:
             launch(*arguments[: _STREAM + 1], *arguments[len(arguments) - len(self.kernel.arguments) :])
 
 
-def _formula(number: reals.Number, values: Values, names: Sequence[str]) -> Callable[[Floats], float]:
+def _formula(number: host_floats.Number, values: Values, names: Sequence[str]) -> Callable[[Floats], float]:
     """The number as a function of the call's floats."""
     match number:
-        case reals.FloatSymbol(name):
+        case host_floats.FloatSymbol(name):
             index = names.index(name)
             return lambda floats: floats[index]
-        case reals.Formula(op, args) if _has_floats(number):
-            apply, parts = reals.HOST_OPS[op], [_formula(arg, values, names) for arg in args]
+        case host_floats.Formula(op, args) if _has_floats(number):
+            apply, parts = host_floats.HOST_OPS[op], [_formula(arg, values, names) for arg in args]
             return lambda floats: float(apply(*[part(floats) for part in parts]))
-    constant = float(reals.evaluate(number, values))
+    constant = float(host_floats.evaluate(number, values))
     return lambda floats: constant
 
 
-def _has_floats(number: reals.Number) -> bool:
-    return isinstance(number, reals.FloatSymbol) or (
-        isinstance(number, reals.Formula) and any(map(_has_floats, number.args))
+def _has_floats(number: host_floats.Number) -> bool:
+    return isinstance(number, host_floats.FloatSymbol) or (
+        isinstance(number, host_floats.Formula) and any(map(_has_floats, number.args))
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from topsc.dsl.symbolic.reals import FloatSymbol, Formula, Number
+from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
 from topsc.dsl.symbolic.sizes import Atom, Opaque, Shape, Size, Symbol, same, symbol
 from topsc.dsl.text.precedence import ANY, ATOM, BINDING, SUM, UNARY, sides
 

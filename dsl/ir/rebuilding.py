@@ -1,0 +1,27 @@
+"""Makes a graph again from other nodes, which take over the old ones' names and roundings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from topsc.dsl.ir.graph import Graph, Node
+from topsc.dsl.ir.rounding import carried_over
+
+
+def rewritten(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
+    """`rule` gets each node as it was, and with its operands replaced, and gives what takes its place."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes():
+        changed = any(new[operand] is not operand for operand in node.operands)
+        new[node] = rule(node, node.with_operands(new.__getitem__) if changed else node)
+    return rebuilt(graph, new)
+
+
+def rebuilt(graph: Graph, new: Mapping[Node, Node]) -> Graph:
+    origins = dict(graph.origins)
+    for node in new:
+        if node in graph.origins:
+            origins.setdefault(new[node], graph.origins[node])
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))

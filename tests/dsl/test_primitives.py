@@ -1,0 +1,52 @@
+"""A new primitive is in every table that needs it, and a new element-wise one is a single row."""
+
+import ast
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from topsc.bench import reference
+from topsc.codegen.lower import lowering
+from topsc.dsl.ir import graph, print_nodes
+from topsc.dsl.primitives.reduce import GRADIENTS
+from topsc.dsl.primitives.table import RULES
+from topsc.reports import dependence
+from topsc.runtime.launch import evaluate
+
+PRIMITIVES = [each for each in graph.Node.__subclasses__() if each not in (graph.Input, graph.Constant, graph.Iota)]
+STAGES = [print_nodes, lowering, evaluate, dependence, reference]
+"""Those that have a case for each primitive."""
+
+
+@pytest.mark.parametrize("primitive", PRIMITIVES, ids=lambda primitive: primitive.__name__)
+def test_no_table_lacks_a_primitive(primitive):
+    def names(module):
+        return {node.id for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.Name)}
+
+    missing = [module.__name__ for module in STAGES if primitive.__name__ not in names(module)]
+    assert missing + ["RULES"] * (primitive not in RULES) == []
+
+
+def test_each_reduction_has_a_gradient():
+    assert set(GRADIENTS) == graph.REDUCTIONS
+
+
+def test_one_row_gives_a_builtin_with_its_gradients_on_every_backend():
+    code = """
+import math
+from topsc.dsl.elementwise import ELEMENTWISE, Elementwise
+ELEMENTWISE["exp2"] = Elementwise(1, "floats", lambda g, y, x: g * y * math.log(2), magnifies=True)
+
+import torch, topsc
+op = topsc.loads("op f(x: [N], s: float) { return exp2(x) * exp2(s) }").f
+x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+for backend in ("torch", "interpret"):
+    with topsc.backend(backend):
+        torch.testing.assert_close(op(x, 3.0), 8 * 2**x)
+        assert torch.autograd.gradgradcheck(lambda x: op(x, 3.0), x)
+assert "ex2" in op.inspect(x.float(), 3.0).forward[0].ptx
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
