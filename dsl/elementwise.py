@@ -1,4 +1,4 @@
-"""The element-wise primitives, one row each. A row with one operand is also a builtin of the language."""
+"""The element-wise primitives, one row each. A row without a sign is also a builtin of the language."""
 
 from __future__ import annotations
 

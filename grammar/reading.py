@@ -41,7 +41,7 @@ def _too_large(name: str) -> SpecError:
 
 def _decode(data: bytes, name: str) -> str:
     binary = SpecError(f"{name}: this is a binary file, not a .tops file")
-    encoding = json.detect_encoding(data)  # like JSON, a spec starts with a byte order mark or with ASCII
+    encoding = _unmarked_utf16(data) or json.detect_encoding(data)  # which knows every byte order mark
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
@@ -51,6 +51,14 @@ def _decode(data: bytes, name: str) -> str:
     if "\0" in text:
         raise binary
     return text
+
+
+def _unmarked_utf16(data: bytes) -> str | None:
+    """Text that is mostly ASCII has a zero in every other byte, whatever it starts with."""
+    for zeros, others, encoding in ((data[1::2], data[::2], "utf-16-le"), (data[::2], data[1::2], "utf-16-be")):
+        if zeros.count(0) > 0.7 * len(zeros) and others.count(0) <= 0.01 * len(others):
+            return encoding
+    return None
 
 
 def _with_latin1_comments(data: bytes, name: str) -> str:

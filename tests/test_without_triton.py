@@ -173,7 +173,7 @@ def test_run_asks_windows_for_its_memory(monkeypatch):
     kernel32 = SimpleNamespace(GetPhysicallyInstalledSystemMemory=one_kilobyte)
     monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
     monkeypatch.delattr(os, "sysconf", raising=False)
-    monkeypatch.setattr("topsc.cli.run.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("topsc.cli.commands.run.sys", SimpleNamespace(platform="win32"))
     outcome = command_line.topsc("run", "-", "--interpret", "N=1000", stdin="op f(x: [N]) { return 2 * x }")
     assert outcome.status == 2 and "but there are 1,024 B" in outcome.err
 

@@ -101,7 +101,7 @@ class _Dispatcher:
                 items.append(literal(value.constant))
                 continue
             if not formal.is_shared:
-                hint = f"{value.name}_ptr" if formal.size is None else body.formals.hint(formal.size, use)
+                hint = f"{value.name}_ptr" if formal.parameter is None else body.formals.hint(formal.parameter, use)
             items.append(self.parameter(formal, use, hint))
         return Invocation(function, tuple(items))
 

@@ -255,10 +255,9 @@ class ExpressionWriter:
         if read.interleave == 1:
             return load()
         name = self.formals.buffers[read.slot][0].name
-        interleave = [Phase(read, which, read.dtype) for which in range(read.interleave)]
+        phases = [Phase(read, which, read.dtype) for which in range(read.interleave)]
         hints = [
-            (self.origins[phase].name if phase in self.origins else None) or f"{name}_{phase.which}"
-            for phase in interleave
+            (self.origins[phase].name if phase in self.origins else None) or f"{name}_{phase.which}" for phase in phases
         ]
         if (lane := self._interleaved(read)) is None:
             whole = load()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from topsc.codegen.kernel.builder import Names
@@ -12,7 +13,7 @@ from topsc.codegen.lower.indices import Var
 from topsc.codegen.schedule.bodies import Dim
 from topsc.codegen.schedule.ir import Arguments, Group
 from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
-from topsc.dsl.symbolic.sizes import Size
+from topsc.dsl.symbolic.sizes import Size, atom, product, size
 
 FormalKind = Literal["pointer", "integer", "float", "block"]
 
@@ -26,7 +27,7 @@ class Formal:
     values: tuple[Any, ...]
     wide: bool = False
     multiple: int = 1
-    size: Size | None = None
+    parameter: Size | None = None
 
     @property
     def is_shared(self) -> bool:
@@ -56,6 +57,16 @@ def _number_name(number: Number) -> str:
             inner = next((_number_name(a) for a in args if not isinstance(a, int | float)), "constants")
             return "from_" + inner.removeprefix("from_")
     return "constant"
+
+
+def _size_name(value: Size) -> str | None:
+    """`half_D` or `Hq_D`, for a size that is so plain."""
+    for word, unit in (("half", 2 * value), ("twice", value.divided(size(2)))):
+        if unit is not None and (symbol := unit.as_symbol) and symbol.kind == "named":
+            return f"{word}_{symbol.name}"
+    named = sorted((symbol for symbol in value.symbols() if symbol.kind == "named"), key=lambda symbol: symbol.name)
+    is_product = 1 < len(named) <= 3 and value == product(map(atom, named))
+    return "_".join(symbol.name for symbol in named) if is_product else None
 
 
 class Formals:
@@ -109,9 +120,23 @@ class Formals:
         hint = self.hint(parameter, 0)
         if len(set(values)) > 1 and values[0].as_symbol:
             hint = f"{self.labels[meaning.var]}_count" if meaning.role == "extent" and meaning.var else meaning.role
+        elif meaning.slot is not None and not values[0].as_symbol and self._is_common(values):
+            loop = self.labels.get(meaning.var, "") if meaning.var else ""
+            hint = (len(set(values)) == 1 and _size_name(values[0])) or "_".join(filter(None, (loop, meaning.role)))
         formal = self._get("integer", values, hint, wide or self.wide)
-        formal.multiple, formal.size = self._multiples.get(values, 1), parameter
+        formal.multiple, formal.parameter = self._multiples.get(values, 1), parameter
         return name(formal.name)
+
+    def _is_common(self, values: tuple[Size, ...]) -> bool:
+        """Whether a stride or an offset serves several tensors, and so must not be named after one."""
+        return len(self._slots[values]) > 1
+
+    @cached_property
+    def _slots(self) -> dict[tuple[Size, ...], set[int | None]]:
+        found: dict[tuple[Size, ...], set[int | None]] = {}
+        for parameter, meaning in self.group.uses[0].roles.items():
+            found.setdefault(self.group.values(parameter), set()).add(meaning.slot)
+        return found
 
     def real(self, number: Number, wide: bool) -> Expr:
         hint = _number_name(number) + "_float" * isinstance(number, Size)

@@ -203,7 +203,7 @@ def sumexp_fold(peak, total, axis: tl.constexpr):
     return top, tl.sum(total * tl.exp(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
 '''
 
-_USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last formal of one, as in tl.reduce
+_USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last argument of one, as in tl.reduce
 HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
 
 

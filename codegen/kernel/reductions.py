@@ -21,7 +21,7 @@ class Reducer:
     def __init__(self, builder: FunctionBuilder, op: str, dtype: DType, name: str) -> None:
         self.builder, self.op, self.dtype, self.name = builder, op, dtype, name
         self.carried = dtype if dtype.itemsize >= 4 else DType.i32
-        self.names = [f"{name}_{part}" for part in STATES.get(op, ("so_far",))]
+        self.names = [f"{name}_{part}" for part in STATES.get(op, ("acc",))]
 
     def _identities(self) -> list[float]:
         if self.op in STATES:

@@ -12,7 +12,7 @@ from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.ranges import row_major
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.facts import Facts
-from topsc.dsl.symbolic.sizes import ZERO, Size, size
+from topsc.dsl.symbolic.sizes import ZERO, Size, atom, size
 
 INTERLEAVES = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
 
@@ -58,9 +58,9 @@ class Memory:
         return number if number in INTERLEAVES and self.facts.equal(step, number) else None
 
     def pinned(self, offset: Size, step: Size) -> Size:
-        """An offset in an interleaving, with a number for a symbol that is its step."""
-        name, number = step.as_symbol, self.interleave(step)
-        return offset.substitute({name: size(number)}) if name and number else offset
+        """An offset in an interleaving, with numbers for the symbols that make up its step."""
+        numbers = {name: self.interleave(atom(name)) for name in step.symbols()}
+        return offset.substitute({name: size(number) for name, number in numbers.items() if number})
 
     def lane(self, address: Index, among: Iterable[Var]) -> Var | None:
         """The variable along which an address runs through memory element by element, or in an interleaving."""

@@ -1,4 +1,4 @@
-"""Other forms of a scatter than zeros and atomic adds: one with a fixed order, and one for a few rows of many."""
+"""Other strategies for a scatter than zeros and atomic adds: one with a fixed order, and one for a few rows of many."""
 
 from __future__ import annotations
 

@@ -77,17 +77,16 @@ class _GroupText:
         return ", ".join(self.names[dim] for dim in dims)
 
     def _access(self, access: Access) -> str:
-        names = _listed(buffer.name for buffer in self.group.buffers[access.slot]).replace(", ", "|")
+        first, *others = dict.fromkeys(buffer.name for buffer in self.group.buffers[access.slot])
+        names = "|".join([first, *others]) if len(others) < 3 else f"{first}|...|{others[-1]}"
         dims = tuple(dim for dim in self.names if not access.address.vars.isdisjoint(dim.vars))
         return f"{names}[{self._dims(dims)}]"
 
     def _task(self, task: Task, name: str | None) -> str:
         text = f"{task.op} over {self._dims(tuple(dim for dim in self.names if dim in task.reduced))}"
-        if task.write is None:
-            text += f" as {name}" if name else ""
-        elif task.reduces:
-            text += f" into {self._access(task.write)}"
-        else:
+        if task.reduces:
+            text += (f" as {name}" if name else "") + (f" into {self._access(task.write)}" if task.write else "")
+        elif task.write:
             text = f"{'add into' if task.kind == 'add' else 'store'} {self._access(task.write)}"
         reads = [self._access(x) for x in ordered(value for _, value in task.terms) if isinstance(x, Read)]
         return text + f", from {_listed(reads)}" * bool(reads)

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from topsc.codegen.schedule.bodies import Dim
 from topsc.codegen.schedule.fusion import LoopNest
 from topsc.codegen.schedule.ir import Group
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Origin, Permute, Reduce, Reshape, Scatter
+from topsc.dsl.ir.graph import Concat, Graph, Input, Map, Node, Origin, Permute, Reduce, Reshape, Scatter
 
 MOST_NAMES = 4
 
@@ -18,15 +18,24 @@ def _listed(names: list[str]) -> str:
 
 
 def with_inherited_names(graph: Graph) -> dict[Node, Origin]:
-    """The graph's origins, in which a reduction that is only moved into a named value, or a result, has that name."""
+    """The graph's origins, in which a reduction that is only moved into a named value, or a result, has that name.
+
+    So have the sums that a gradient is put together from.
+    """
     origins = dict(graph.origins)
-    named = [(output.node, output.name) for output in graph.outputs]
-    for node, name in [*named, *((node, origin.name) for node, origin in graph.origins.items() if origin.name)]:
-        while isinstance(node, Reshape | Permute) or (isinstance(node, Map) and node.op in ("cast", "promote")):
-            node = node.operands[0]
-        origin = origins.get(node, Origin(None, None))
+    pending = [(node, origin.name, False) for node, origin in reversed([*graph.origins.items()]) if origin.name]
+    pending += [(output.node, output.name, output.alias == "may") for output in reversed(graph.outputs)]
+    seen: set[tuple[Node, bool]] = set()
+    while pending:
+        node, name, is_gradient = pending.pop()
+        op, origin = node.op if isinstance(node, Map) else "", origins.get(node, Origin(None, None))
+        is_moved = isinstance(node, Reshape | Permute) or op in ("cast", "promote")
+        is_joined = is_gradient and (isinstance(node, Concat) or op in ("add", "sub", "neg"))
         if isinstance(node, Reduce | Scatter) and not origin.name:
             origins[node] = Origin(name, origin.span)
+        elif (is_moved or is_joined) and (node, is_gradient) not in seen:
+            seen.add((node, is_gradient))
+            pending += [(operand, name, is_gradient) for operand in node.operands]
     return origins
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
@@ -75,11 +76,13 @@ def stores_cover_each_tensor_once(schedule: Schedule, census: Census) -> Faults:
 
 
 def atomic_adds_follow_their_zeros(schedule: Schedule, census: Census) -> Faults:
-    added: set[Node] = set()
+    filled: Counter[Node] = Counter()
     for step in schedule.steps:
-        added.update(piece.target for piece in _stores(step) if piece.op == "add")
-        late = (piece for piece in _stores(step) if piece.op != "add" and piece.target in added)
-        yield from (f"{step.written[piece.target].base.name} is filled too late" for piece in late)
+        for piece in _stores(step):
+            if piece.op == "add" and filled[piece.target] != census.number(product(piece.target.shape)):
+                yield f"{step.written[piece.target].base.name} is not filled by then"
+        for piece in _stores(step):
+            filled[piece.target] += census.volume(piece.axes) * (piece.op != "add")
 
 
 def partial_results_lie_apart(schedule: Schedule, census: Census) -> Faults:

@@ -33,8 +33,9 @@ def _operator(op: str) -> Callable[..., Value]:
 
 for _name in sorted(ops_that(lambda row: row.operands == 1 and not row.sign) | {"detach"}):
     register(_name, _function(_name))
-for _name, _op in (("maximum", "maximum"), ("minimum", "minimum"), ("xor", "^")):
-    register(_name, _operator(_op))
+for _name in sorted(ops_that(lambda row: row.operands == 2 and not row.sign)):
+    register(_name, _operator(_name))
+register("xor", _operator("^"))
 
 
 @builtin

@@ -23,13 +23,6 @@ from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size, running_sums
 from topsc.grammar.source import Span
 
-OTHER_MAPS = frozenset(["where", "cast", "promote", "detach", "uniform"])
-"""The ops of a `Map` beside those of `dsl/elementwise.py`.
-
-`where(bool, a, b)`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the carried value,
-as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in [0, 1).
-"""
-
 REDUCTIONS = frozenset(["sum", "prod", "max", "min", "var", "sumexp"])
 """`max` and `min` keep NaN, and are `any` and `all` on bools, where nothing gives false and true. `var` divides by the
 count. `sumexp` is `sum(exp(x - peak))`, where `peak` is the maximum if that is finite, else 0, and has no gradient.
@@ -134,7 +127,12 @@ class Iota(Node):
 
 
 class Map(Node):
-    """An element-wise `op` of operands that all have one shape."""
+    """An element-wise `op` of operands that all have one shape: a row of `dsl/elementwise.py`, or one of these.
+
+    `where(bool, a, b)` and `detach`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the
+    carried value, as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in
+    [0, 1).
+    """
 
     op: str
     args: tuple[Node, ...]

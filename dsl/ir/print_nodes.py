@@ -9,7 +9,7 @@ from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, operators
 from topsc.dsl.ir.algebra import constant_under, kept_axes, literal
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Concat, Iota, Map, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take
-from topsc.dsl.ir.print_numbers import Numerals
+from topsc.dsl.ir.print_numbers import NumberPrinter
 from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ZERO, Shape, product
 from topsc.dsl.text.precedence import ANY, ATOM, BINDING, POWER, UNARY, sides
@@ -43,13 +43,13 @@ class Phrase:
         return [part for part in self.parts if isinstance(part, Quoted)]
 
 
-class Phrases:
+class NodePrinter:
     """Writes nodes, and notes the builtins that it calls. `fresh` turns a name into one that is free in the text."""
 
     def __init__(self, fresh: Callable[[str], str]) -> None:
         self.builtins = {"minimum", "maximum", *(dtype.name for dtype in DType)}
-        self.numerals = Numerals(fresh, self.builtins)
-        self.size, self.shape, self.number = self.numerals.size, self.numerals.shape, self.numerals.number
+        self.numbers = NumberPrinter(fresh, self.builtins)
+        self.size, self.shape, self.number = self.numbers.size, self.numbers.shape, self.numbers.number
 
     def call(self, builtin: str, *args: str | Node | PhraseParts, noun: str = "") -> Phrase:
         self.builtins.add(builtin)
@@ -98,7 +98,7 @@ class Phrases:
         """The node, whose axes other than `but` are 1 or as in `shape`."""
         for back, (own, extent) in enumerate(zip(node.shape[::-1], shape[::-1], strict=False), 1):
             if own != 1 and len(shape) - back != but:
-                self.numerals.equate(own, extent)
+                self.numbers.equate(own, extent)
         return [Quoted(node, strength)]
 
     def mapped(self, node: Map) -> Phrase:
@@ -124,7 +124,7 @@ class Phrases:
             return self.reduced(x)
         if moves is not None and len(moves) == len(x.shape):
             return _indexed(x, ["None" if extent == 1 else ":" for extent in node.shape], "unsqueezed")
-        self.numerals.equate(product(x.shape), product(node.shape))
+        self.numbers.equate(product(x.shape), product(node.shape))
         return self.call("reshape", x, self.shape(node.shape), noun="reshaped")
 
     def reduced(self, node: Reduce, *options: str) -> Phrase:

@@ -15,7 +15,7 @@ def _groups(size: Size) -> list[Opaque]:
     return [factor for factor in size.atoms() if isinstance(factor, Opaque) and factor.op == "group"]
 
 
-class Numerals:
+class NumberPrinter:
     """`fresh` turns a name into one that is free in the text. `builtins` collects the builtins that the text calls."""
 
     def __init__(self, fresh: Callable[[str], str], builtins: set[str]) -> None:

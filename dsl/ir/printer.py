@@ -1,4 +1,4 @@
-"""Prints a graph as a `.tops` op in the user's names. How each primitive is written is in `phrases.py`."""
+"""Prints a graph as a `.tops` op in the user's names. How each primitive is written is in `print_nodes.py`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from topsc.dsl.ir.graph import Graph, Input, Node, Output
-from topsc.dsl.ir.print_nodes import Phrase, Phrases, Quoted
+from topsc.dsl.ir.print_nodes import NodePrinter, Phrase, Quoted
 from topsc.dsl.symbolic.sizes import Opaque, Size
 from topsc.dsl.text.names import unused_name
 from topsc.dsl.text.precedence import ATOM
@@ -54,19 +54,19 @@ class _Printer:
         self.taken = set(builtins)
         self.name = unused_name(_identifier(graph.name), set(builtins))
         self.tensors = {node.name: self.fresh(node.name) for node in graph.inputs}
-        self.phrases = Phrases(self.fresh)
-        self.numerals = self.phrases.numerals
+        self.phrases = NodePrinter(self.fresh)
+        self.numbers = self.phrases.numbers
 
     def fresh(self, name: str) -> str:
         return unused_name(_identifier(name), self.taken)
 
     def listing(self, defaults: Mapping[str, float]) -> GraphListing:
         inputs = self.graph.inputs
-        parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numerals.declared(x.shape)}" for x in inputs]
+        parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numbers.declared(x.shape)}" for x in inputs]
         body = self.body()
         solved = _solved([extent for node in inputs for extent in node.shape])
-        ints = {name: symbol for symbol, name in self.numerals.symbols.items() if symbol not in solved}
-        floats = {name: symbol for symbol, name in self.numerals.floats.items()}
+        ints = {name: symbol for symbol, name in self.numbers.symbols.items() if symbol not in solved}
+        floats = {name: symbol for symbol, name in self.numbers.floats.items()}
         for name, symbol in (ints | floats).items():
             default = f" = {defaults[symbol]}" if symbol in defaults else ""
             parameters.append(f"{name}: {'int' if name in ints else 'float'}{default}")
@@ -105,7 +105,7 @@ class _Printer:
                 written[node] = self.fresh(name or phrase.noun), ATOM
                 lines.append(f"{written[node][0]} = {text}")
         results = ", ".join(self.result(output, written[output.node][0]) for output in outputs)
-        return [*self.numerals.preamble, *lines, f"return {results or '[]'}"]
+        return [*self.numbers.preamble, *lines, f"return {results or '[]'}"]
 
     def in_order(self) -> Iterator[tuple[Node, Phrase]]:
         """The nodes that the text mentions, each after those that its own phrase does."""

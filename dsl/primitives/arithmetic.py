@@ -30,11 +30,10 @@ class Symbolic:
         for op in ("add", "sub", "mul", "div", "and", "neg")
     )
 
-    def __rsub__(self, other: float) -> Symbolic:
-        return Symbolic(apply("sub", other, self.node))
-
-    def __rtruediv__(self, other: float) -> Symbolic:
-        return Symbolic(apply("div", other, self.node))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (
+        partialmethod(lambda self, op, number: Symbolic(apply(op, number, self.node)), op)
+        for op in ("add", "sub", "mul", "div")
+    )
 
     @property
     def literal(self) -> float | None:
@@ -42,7 +41,11 @@ class Symbolic:
 
     def over(self, divisor: Symbolic) -> Symbolic:
         """A quotient, with one reciprocal for all the elements that share a divisor."""
-        return self.mul(1 / divisor) if isinstance(divisor.node, Broadcast) else self.div(divisor)
+        return (
+            self.mul(Symbolic(apply("div", 1, divisor.node)))
+            if isinstance(divisor.node, Broadcast)
+            else self.div(divisor)
+        )
 
 
 def _gradient(g: Node, y: Map) -> Shares:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, operators
+from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE
 from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Map, Node
@@ -31,14 +31,14 @@ from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ONE, Shape, Size
 from topsc.grammar import limits
 
-_PRIMITIVES = {sign: op for op, sign in operators().items()} | {"maximum": "maximum", "minimum": "minimum"}
+_PRIMITIVES = {row.sign or op: op for op, row in ELEMENTWISE.items() if row.operands == 2}
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _PLAIN_ON_FLOATS = frozenset(["+", "-", "*", "/", "maximum", "minimum"])
 _SIDES = ("the left side", "the right side")
 
 
 def binary(context: Context, op: str, a: Value, b: Value) -> Value:
-    """`a op b`, where `op` is an operator's text, "maximum" or "minimum"."""
+    """`a op b`, where `op` is an operator's text, or the name of an op that has none, such as "maximum"."""
     if a is UNKNOWN or b is UNKNOWN:
         return UNKNOWN
     if op in _PLAIN_ON_FLOATS and (made := _plain_on_floats(op, a, b)):
@@ -225,7 +225,7 @@ def spread_over(context: Context, x: Node | Number, shape: Shape) -> Node | Numb
 def _on_tensors(context: Context, op: str, a: Node | Number, b: Node | Number) -> Node:
     name, shape, dtype = _PRIMITIVES[op], common_shape(context, (a, b)), common_dtype(context, (a, b))
     tensors = [x for x in (a, b) if isinstance(x, Node)]
-    if name == "div" and not dtype.is_float:
+    if ELEMENTWISE[name].takes == "floats" and not dtype.is_float:
         dtype = context.default_float()
     elif ELEMENTWISE[name].takes == "bits" and dtype.is_float:
         hint = "comparisons need parentheses here: (x > 0) & (y > 0)"

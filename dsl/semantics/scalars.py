@@ -54,7 +54,7 @@ def binary(context: Context, op: str, a: Value, b: Value) -> Value:
     a, b = (int(side) if isinstance(side, bool) else side for side in (a, b))
     if op in ("/", "//", "%") and isinstance(b, int | float) and b == 0:
         raise Mistake("division by zero")
-    if is_integer(a) and is_integer(b) and op != "/":
+    if is_integer(a) and is_integer(b) and (op in _RING or op in ("//", "%", "**")):
         if op != "**":
             return plain(bounded(context, _integer(context, op, size(a), size(b))))
         if (exponent := context.fix(b)) >= 0:
@@ -127,6 +127,8 @@ def _weigh(context: Context, value: Size) -> tuple[int, int]:
 
 def real(op: str, *arguments: Any) -> Number:
     """A float, worked out now if it can be."""
+    if op not in HOST_OPS:
+        raise Mistake(f"{op} needs a tensor, but got only numbers")
     arguments = tuple(plain(a) if isinstance(a, Size) else a for a in arguments)
     if all(isinstance(a, int | float) for a in arguments):
         return float(HOST_OPS[op](*arguments))
@@ -173,6 +175,4 @@ def function(context: Context, name: str, value: Value) -> Value:
             return real("/", 1, real("+", 1, real("exp", real("*", -1, x))))
         case "detach":
             return x
-    if name not in HOST_OPS:
-        raise Mistake(f"{name} needs a tensor, but got a number")
     return real(name, x)

@@ -46,12 +46,12 @@ def _power(a: float, b: float) -> float:
         return math.inf if a == 0 else math.nan
 
 
-def _total(function: Callable[[float], float], pole: float | None = None) -> Callable[[float], float]:
+def _total(function: Callable[..., float], pole: float | None = None) -> Callable[..., float]:
     """The function with IEEE 754's answers in place of Python's exceptions."""
 
-    def apply(a: float) -> float:
+    def apply(a: float, *others: float) -> float:
         try:
-            return function(a)
+            return function(a, *others)
         except OverflowError:
             return math.inf
         except ValueError:

@@ -17,7 +17,7 @@ _address = Tensor.data_ptr
 
 
 def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
-    """All that a ready launch assumes of a tensor. It raises for most tensors that have no plain memory."""
+    """All that a prepared call assumes of a tensor. It raises for most tensors that have no plain memory."""
     address = tensor.data_ptr()
     return (
         tensor.shape,

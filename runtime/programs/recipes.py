@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,6 +61,8 @@ def family(spec: Spec) -> Family:
 
 
 def loaded(token: str) -> Family:
+    if token not in _families:
+        importlib.import_module("topsc.api.ready_made")  # no user has the specs of `topsc.concat` and its kin
     if (found := _families.get(token)) is None:
         raise TopsError(
             f"this graph calls the topsc op {token.partition('@')[0]}: load the spec that it was traced with, "

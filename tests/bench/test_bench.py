@@ -28,7 +28,8 @@ from topsc.bench.device import Stopwatch
 from topsc.bench.reference import as_pytorch
 from topsc.bench.values import Answer
 from topsc.bench.workload import Workload, tensors
-from topsc.cli import bench, main
+from topsc.cli import main
+from topsc.cli.commands import bench
 from topsc.runtime.launch import cache, machines, tuning
 from topsc.runtime.launch.tuning import Tuned
 
@@ -330,7 +331,7 @@ def test_an_op_that_saves_statistics_is_tuned_for_inference_too(gpu, monkeypatch
 
 
 def test_the_commands_module_loads_no_torch():
-    code = "import sys, topsc.cli.bench; print('torch' in sys.modules)"
+    code = "import sys, topsc.cli.commands.bench; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

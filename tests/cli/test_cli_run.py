@@ -111,7 +111,7 @@ def test_the_schedule_has_each_passs_steps_with_the_calls_numbers():
         ("2,400", "1,200"),
         ("3,600", "2,400"),
     ]
-    assert "d1 = 100: in one block of 128, masked, contiguous" in text
+    assert re.search(r"d1 = 100: across programs, in blocks of \d+, masked, contiguous", text)
     assert "# backward: no launch" in show("join", "--stage", "schedule")
 
 

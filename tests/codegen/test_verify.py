@@ -26,6 +26,9 @@ PASSES = {
     "norm's backward": lambda: OPS.norm.inspect(meta(4000, 1000), meta(1000), meta(1000)).backward_pass,
     "a huge norm": lambda: OPS.norm.inspect(meta(2**22, 1000), meta(1000), meta(1000)).forward_pass,
     "join": lambda: OPS.join.inspect(meta(5, 8), meta(5, 8)).forward_pass,
+    "a narrow table's": lambda: (
+        OPS.rows.inspect(meta(9, 8, dtype=torch.half), meta(4, dtype=torch.int64)).backward_pass
+    ),
     "a table's gradient": lambda: OPS.rows.inspect(meta(9, 8), meta(4, dtype=torch.int64)).backward_pass,
 }
 
@@ -80,6 +83,7 @@ FAULTS = [
     ("stores cover each tensor once, but 40 elements", "join", in_groups(lambda groups: groups[1:])),
     ("stores cover each tensor once, but some elements", "join", in_group(a_row_further)),
     ("atomic adds follow their zeros", "a table's gradient", backwards),
+    ("atomic adds follow their zeros, but d_x_2", "a narrow table's", lambda s: replace(s, steps=s.steps[1:])),
     ("partial results lie apart", "norm's backward", in_group(one_slice)),
     ("blocks suit their dims, but .* not fit", "norm", in_tiling(lambda t: {"blocks": dict.fromkeys(t.blocks, 1)})),
     ("blocks suit their dims, but .* a mask", "norm", in_tiling(lambda t: {"unmasked": frozenset(t.blocks)})),

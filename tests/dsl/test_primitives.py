@@ -25,7 +25,8 @@ def test_no_table_lacks_a_primitive(primitive):
     def names(module):
         return {node.id for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.Name)}
 
-    missing = [module.__name__ for module in STAGES if primitive.__name__ not in names(module)]
+    stages = [module for module in STAGES if (module, primitive) != (dependence, graph.Map)]  # that is its default
+    missing = [module.__name__ for module in stages if primitive.__name__ not in names(module)]
     assert missing + ["RULES"] * (primitive not in RULES) == []
 
 
@@ -37,14 +38,17 @@ def test_one_row_gives_a_builtin_with_its_gradients_on_every_backend():
     code = """
 import math
 from topsc.dsl.elementwise import ELEMENTWISE, Elementwise
-ELEMENTWISE["exp2"] = Elementwise(1, "floats", lambda g, y, x: g * y * math.log(2), magnifies=True)
+ELEMENTWISE["exp2"] = Elementwise(1, "floats", lambda g, y, x: math.log(2) * g * y, magnifies=True)
+ELEMENTWISE["hypot"] = Elementwise(2, "floats", lambda g, y, a, b: (g * a / y, g * b / y), in_kernels=("hyp", "hyp"))
+from topsc.codegen.kernel.library import HELPERS
+HELPERS["hyp"] = "def hyp(a, b):\\n    return tl.sqrt(a * a + b * b)"
 
 import torch, topsc
-op = topsc.loads("op f(x: [N], s: float) { return exp2(x) * exp2(s) }").f
+op = topsc.loads("op f(x: [N], s: float) { return exp2(x) * exp2(s) + hypot(x, hypot(s, 4)) }").f
 x = torch.randn(5, dtype=torch.float64, requires_grad=True)
 for backend in ("torch", "interpret"):
     with topsc.backend(backend):
-        torch.testing.assert_close(op(x, 3.0), 8 * 2**x)
+        torch.testing.assert_close(op(x, 3.0), 8 * 2**x + (x * x + 25).sqrt())
         assert torch.autograd.gradgradcheck(lambda x: op(x, 3.0), x)
 assert "ex2" in op.inspect(x.float(), 3.0).forward[0].ptx
 """

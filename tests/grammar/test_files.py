@@ -6,6 +6,7 @@ import pytest
 
 from topsc.dsl.check.module import load_file
 from topsc.grammar.errors import SpecError
+from topsc.grammar.reading import from_file, from_text
 
 CLEAN = "# Größe\nop f(x: [N, 2*H]) {\n    a, b = split(x, axis=1)\n    return a * b\n}\n"
 FORMS = [
@@ -72,3 +73,11 @@ def test_a_path_that_is_no_spec_gets_one_line(tmp_path, name):
     with pytest.raises(SpecError) as caught:
         load_file(tmp_path / name)
     assert str(caught.value).startswith(str(tmp_path)) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("first", ["\u2003", "\u3000"])
+def test_utf16_without_a_mark_may_start_with_a_pasted_space(first, encoding, tmp_path):
+    text = first + "op f(x: [N]) { return x * 2 }\n" + "# a comment\n" * 40
+    (tmp_path / "f.tops").write_bytes(text.encode(encoding))
+    assert from_file(tmp_path / "f.tops").text == from_text(text, "f.tops").text

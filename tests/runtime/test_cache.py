@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from hand_written import prepared, scale
+from hand_written import ready, scale
 from stand_in import stand_in
 
 from topsc.runtime.host import private
@@ -37,7 +37,7 @@ def compiles(monkeypatch):
 
 def run_as_a_new_process_would(plan=None):
     with stand_in():
-        assert prepared(plan or scale(), "triton", 8)([torch.arange(8.0)], [1.0])[0].tolist() == [*range(0, 16, 2)]
+        assert ready(plan or scale(), "triton", 8)([torch.arange(8.0)], [1.0])[0].tolist() == [*range(0, 16, 2)]
 
 
 def test_nothing_is_compiled_with_a_warm_cache(compiles):
@@ -182,7 +182,7 @@ with stand_in(), topsc.backend("triton"):
 def test_eight_threads_compile_once_while_others_interpret(compiles):
     def work(number):
         x = torch.full((8,), float(number))
-        return prepared(scale(), ("triton", "interpret")[number % 2], 8)([x], [1.0])[0][0].item()
+        return ready(scale(), ("triton", "interpret")[number % 2], 8)([x], [1.0])[0][0].item()
 
     with stand_in(), ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(16))) == [*range(0, 32, 2)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from hand_written import CPU, lookup, prepared, scale, totals
+from hand_written import CPU, lookup, ready, scale, totals
 from stand_in import stand_in
 from triton.backends.compiler import GPUTarget
 
@@ -26,7 +26,7 @@ def backend(request):
 
 
 def test_a_plan_runs_with_each_calls_floats(backend):
-    run, x = prepared(scale(), backend, 1500), torch.randn(1500)
+    run, x = ready(scale(), backend, 1500), torch.randn(1500)
     for factor in (0.5, -3.0):
         assert torch.equal(run([x], [factor])[0], x * (2 * factor))
 
@@ -34,18 +34,18 @@ def test_a_plan_runs_with_each_calls_floats(backend):
 def test_the_interpreter_rounds_to_bf16_as_pytorch_does():
     ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, -3.4e38, float("inf"), 1e-40, -0.0])
     x = torch.cat([ties, torch.randn(500), torch.tensor([float("nan")])])
-    (got,) = prepared(scale(result=DType.bf16), "interpret", len(x))([x], [0.5])
+    (got,) = ready(scale(result=DType.bf16), "interpret", len(x))([x], [0.5])
     assert torch.equal(got[:-1].view(torch.int16), x[:-1].bfloat16().view(torch.int16))
     assert got[-1].isnan()
 
 
 @pytest.mark.filterwarnings("error")
 def test_overflow_in_the_interpreter_is_silent():
-    assert prepared(scale(), "interpret", 1)([torch.tensor([3e38])], [4.0])[0].item() == float("inf")
+    assert ready(scale(), "interpret", 1)([torch.tensor([3e38])], [4.0])[0].item() == float("inf")
 
 
 def test_a_failed_device_assertion_is_an_index_error(backend):
-    run, x = prepared(lookup(), backend, 3), torch.tensor([5.0, 6.0, 7.0])
+    run, x = ready(lookup(), backend, 3), torch.tensor([5.0, 6.0, 7.0])
     assert run([x, torch.tensor([2, 0, 1])], [])[0].tolist() == [7, 5, 6]
     with pytest.raises(IndexError, match="lookup: an index is out of range"):
         run([x, torch.tensor([2, 3, 1])], [])
@@ -63,17 +63,17 @@ def test_interpreting_leaves_triton_as_it_was_even_after_a_failure():
 
     from triton.runtime import interpreter
 
-    prepared(totals(1), "interpret", 4)([torch.ones(4)], [])
+    ready(totals(1), "interpret", 4)([torch.ones(4)], [])
     before = state()
     with pytest.raises(IndexError):
-        prepared(lookup(), "interpret", 1)([torch.ones(1), torch.tensor([9])], [])
+        ready(lookup(), "interpret", 1)([torch.ones(1), torch.tensor([9])], [])
     assert state() == before
     assert not interpreter.interpreter_builder.options.debug
 
 
 def test_the_launcher_gets_the_grid_the_stream_and_plain_numbers(driver):
     x = torch.randn(2056).bfloat16()
-    (out,) = prepared(scale(DType.bf16, DType.f16, multiple=8), "triton", 2056)([x], [1.5])
+    (out,) = ready(scale(DType.bf16, DType.f16, multiple=8), "triton", 2056)([x], [1.5])
     (launch,) = driver.launches
     assert (launch.name, launch.grid, launch.stream) == ("scale", (3, 1, 1), 100)
     assert launch.types == ["*bf16", "*fp16", "i32", "fp32", "constexpr"]
@@ -94,7 +94,7 @@ def test_resources_and_machine_code_are_read_for_each_chip(arch):
 
 
 def test_each_call_takes_the_current_stream(driver):
-    run = prepared(scale(), "triton", 4)
+    run = ready(scale(), "triton", 4)
     for stream in (7, 8):
         driver.streams[0] = stream
         run([torch.ones(4)], [1.0])
@@ -103,7 +103,7 @@ def test_each_call_takes_the_current_stream(driver):
 
 def test_a_launch_runs_on_its_own_device_and_puts_the_current_one_back(driver):
     for index in (1, 0):
-        prepared(scale(), "triton", 4, machines.Gpu(driver, index))([torch.ones(4)], [1.0])
+        ready(scale(), "triton", 4, machines.Gpu(driver, index))([torch.ones(4)], [1.0])
         assert driver.device == 0
     assert driver.modules == [("scale", 1), ("scale", 0)]
     assert [(launch.device, launch.stream) for launch in driver.launches] == [(1, 200), (0, 100)]
@@ -116,15 +116,15 @@ def test_the_target_comes_from_the_device():
 
 
 def test_a_launch_of_no_programs_is_neither_compiled_nor_made(driver):
-    assert prepared(scale(), "triton", 0)([torch.ones(0)], [1.0])[0].shape == (0,)
+    assert ready(scale(), "triton", 0)([torch.ones(0)], [1.0])[0].shape == (0,)
     assert not driver.modules and not driver.launches
 
 
 def test_numbers_that_a_launch_cannot_hold_are_refused(driver):
     with pytest.raises(AssertionError, match="not planned for N = 2147483648"):
-        prepared(scale(), "triton", 2**31)
+        ready(scale(), "triton", 2**31)
     with pytest.raises(ShapeError, match="programs"):
-        prepared(scale(), "triton", 2**42)
+        ready(scale(), "triton", 2**42)
 
 
 def test_the_triton_backend_refuses_cpu_tensors_without_a_driver(monkeypatch):
@@ -134,7 +134,7 @@ def test_the_triton_backend_refuses_cpu_tensors_without_a_driver(monkeypatch):
 
 
 def test_launches_carry_their_name_in_the_profiler(driver):
-    run = prepared(scale(), "triton", 4)
+    run = ready(scale(), "triton", 4)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         (out,) = run([torch.ones(4)], [1.0])
     assert "topsc::scale" in [event.name for event in profile.events()]
@@ -142,7 +142,7 @@ def test_launches_carry_their_name_in_the_profiler(driver):
 
 
 def test_tritons_launch_hooks_are_called(driver):
-    run, seen = prepared(scale(), "triton", 4), []
+    run, seen = ready(scale(), "triton", 4), []
     hook = lambda metadata: seen.append(metadata.get()["name"])  # noqa: E731
     triton.knobs.runtime.launch_enter_hook.add(hook)
     try:
@@ -157,13 +157,13 @@ def test_tritons_launch_hooks_are_called(driver):
 def test_the_public_launcher_gets_the_same_arguments(driver, monkeypatch):
     monkeypatch.setattr(private, "direct_launcher", lambda compiled: None)
     x = torch.randn(5)
-    (out,) = prepared(scale(), "triton", 5)([x], [1.0])
+    (out,) = ready(scale(), "triton", 5)([x], [1.0])
     assert torch.equal(out, 2 * x)
     assert driver.launches[0].arguments == (x.data_ptr(), out.data_ptr(), 5, 2.0, 1024)
 
 
 def test_tables_follow_each_calls_tensors(backend):
-    run = prepared(totals(3), backend, 8)
+    run = ready(totals(3), backend, 8)
     for _ in range(3):
         xs = [torch.randn(8) for _ in range(3)]
         torch.testing.assert_close(run(xs, [])[0], torch.stack([x[: k + 1].sum() for k, x in enumerate(xs)]))
@@ -182,7 +182,7 @@ def uploads(monkeypatch):
 
 
 def test_a_table_is_sent_again_only_for_new_entries_or_another_stream(driver, uploads):
-    run, a, b = prepared(totals(2), "triton", 8), torch.ones(8), torch.ones(8)
+    run, a, b = ready(totals(2), "triton", 8), torch.ones(8), torch.ones(8)
     for xs in ([a, b], [a, b], [b, a], [a, b]):
         run(xs, [])
     forward = (a.data_ptr(), b.data_ptr())
@@ -193,7 +193,7 @@ def test_a_table_is_sent_again_only_for_new_entries_or_another_stream(driver, up
 
 
 def test_a_captured_graph_keeps_its_tables_and_pins_no_memory(driver, uploads, monkeypatch):
-    run, a, b = prepared(totals(2), "triton", 8), torch.ones(8), torch.full((8,), 2.0)
+    run, a, b = ready(totals(2), "triton", 8), torch.ones(8), torch.full((8,), 2.0)
     run([a, b], [])
     with monkeypatch.context() as capture:
         capture.setattr(tables, "is_capturing", lambda device: True)
@@ -220,7 +220,7 @@ def test_a_capture_on_a_gpu_copies_from_memory_that_was_pinned_for_a_gpu(monkeyp
 def test_a_table_is_sent_from_a_thread_that_inductors_graphs_do_not_know():
     from torch._inductor import cudagraph_trees  # noqa: F401 (importing it sets up this thread alone)
 
-    run, a = prepared(totals(2), "interpret", 8), torch.ones(8)
+    run, a = ready(totals(2), "interpret", 8), torch.ones(8)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(run, [a, a], []).result()[0].tolist() == [1, 2]
 
@@ -228,7 +228,7 @@ def test_a_table_is_sent_from_a_thread_that_inductors_graphs_do_not_know():
 def test_no_table_outlives_a_call_that_inductor_warms_up_in_its_graphs_pool(driver, uploads, monkeypatch):
     from torch._inductor import cudagraph_trees
 
-    run, a = prepared(totals(2), "triton", 8), torch.ones(8)
+    run, a = ready(totals(2), "triton", 8), torch.ones(8)
     assert not private.in_graph_warmup(torch.device("cuda", 0))
     with monkeypatch.context() as warmup:
         manager = object.__new__(cudagraph_trees.CUDAGraphTreeManager)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from hand_written import prepared, totals
+from hand_written import ready, totals
 from stand_in_cuda import StandInStreams
 
 from topsc.runtime.launch import tables
@@ -34,7 +34,7 @@ def captured(cuda, run, **options):
 
 
 def warm():
-    run = prepared(totals(2), "interpret", 8)
+    run = ready(totals(2), "interpret", 8)
     run([ONES, ONES], [])
     return run
 

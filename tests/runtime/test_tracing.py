@@ -175,3 +175,17 @@ assert twice(torch.arange(2)).tolist() == [0, 1, 0, 1]
 def test_jit_trace_is_refused():
     with pytest.raises(NotImplementedError, match=r"torch\.export"):
         torch.jit.trace(lambda a: ops.add(a, a), torch.ones(2, 2))
+
+
+def test_a_saved_program_that_uses_a_ready_made_op_needs_only_topsc(tmp_path):
+    class Joins(torch.nn.Module):
+        def forward(self, x):
+            return topsc.concat([x, 2 * x], 0)
+
+    torch.export.save(torch.export.export(Joins(), (torch.ones(2),)), tmp_path / "joins.pt2")
+    code = """
+import torch, topsc
+topsc.loads("op f(x: [N]) { return x }")
+assert torch.export.load("joins.pt2").module()(torch.ones(2)).tolist() == [1, 1, 2, 2]
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

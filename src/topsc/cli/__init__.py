@@ -31,36 +31,40 @@ class Command:
 
 COMMANDS = {
     "run": Command(
-        "topsc.cli.run",
+        "topsc.cli.commands.run",
         "run both passes as generated kernels, and compare them with float64",
         ("run mlp.tops", "run mlp.tops swiglu H=256 ...=4x8 --dtype bf16"),
     ),
     "check": Command(
-        "topsc.cli.check", "print each op's signature and conditions, or the errors", ("check mlp.tops rope.tops",)
+        "topsc.cli.commands.check",
+        "print each op's signature and conditions, or the errors",
+        ("check mlp.tops rope.tops",),
     ),
     "show": Command(
-        "topsc.cli.show",
+        "topsc.cli.commands.show",
         "print one stage: the graph, its gradient, Triton, PTX or SASS",
         ("show mlp.tops swiglu --stage backward", "show mlp.tops swiglu H=4096 --stage ptx --arch sm_100"),
     ),
     "explain": Command(
-        "topsc.cli.explain",
+        "topsc.cli.commands.explain",
         "report launches, bytes against the floor and eager, access widths and registers",
         ("explain mlp.tops swiglu H=4096 --dtype bf16", "explain mlp.tops --html mlp.html"),
     ),
     "build": Command(
-        "topsc.cli.build",
+        "topsc.cli.commands.build",
         "write the ops as a Python module that needs only torch and triton",
         ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py"),
     ),
     "bench": Command(
-        "topsc.cli.bench",
+        "topsc.cli.commands.bench",
         "time ops beside eager and torch.compile",
         ("bench mlp.tops swiglu H=4096 --dtype bf16",),
         needs_triton=True,
     ),
-    "fmt": Command("topsc.cli.fmt", "format specs in place", ("fmt mlp.tops", "fmt --check *.tops")),
-    "cache": Command("topsc.cli.cache", "describe or empty the disk cache of compiled kernels", ("cache info",)),
+    "fmt": Command("topsc.cli.commands.fmt", "format specs in place", ("fmt mlp.tops", "fmt --check *.tops")),
+    "cache": Command(
+        "topsc.cli.commands.cache", "describe or empty the disk cache of compiled kernels", ("cache info",)
+    ),
 }
 
 

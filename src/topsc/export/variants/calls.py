@@ -1,4 +1,4 @@
-"""Lists the kinds of call that a module serves: those asked for, and those a flag or an optional argument away."""
+"""Lists the variants of call that a module serves: those asked for, and those a flag or an optional argument away."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Variant:
 
 
 def variants_of(requests: Sequence[VariantRequest]) -> list[Variant]:
-    """The kinds of one op, in the order in which a call tries them."""
+    """The variants of one op, in the order in which a call tries them."""
     variants: dict[Hashable, Variant] = {}
 
     def add(request: VariantRequest, arguments: Mapping[str, Any], frozen: frozenset[str], tuned: bool) -> None:
@@ -118,7 +118,7 @@ def _traits(variant: Variant, first: Variant) -> Iterator[str]:
 
 
 def _widened(request: VariantRequest, arguments: Mapping[str, Any], frozen: frozenset[str]) -> Iterator[Variant]:
-    """The kinds that serve this call at any rank and in any of `FLOATS`; the first serves the call itself."""
+    """The variants that serve this call at any rank and in any of `FLOATS`; the first serves the call itself."""
     spec = request.spec
     flat = None if request.keeps_rank or request.orders else ranks.flattened(spec, arguments)
     arguments, flattening = flat or (arguments, None)

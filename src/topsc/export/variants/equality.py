@@ -21,7 +21,7 @@ FLOATS = (DType.bf16, DType.f16, DType.f32)
 """The dtypes whose values are all carried in f32. They differ only where a value is stored or cast."""
 
 
-class Likeness:
+class Structure:
     """Descriptions that one object gives can be compared with `==`."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Graph, Map, Node, topological
 from topsc.dsl.ir.rebuilding import rewritten
-from topsc.export.variants.equality import FLOATS, Likeness
+from topsc.export.variants.equality import FLOATS, Structure
 from topsc.grammar.errors import ShapeError
 
 STORED, ROUNDED = DType.bf16, DType.f16
@@ -75,7 +75,7 @@ def retyped(arguments: Mapping[str, Any], groups: Sequence[FloatGroup], dtypes: 
 def generalised(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], FloatGroups] | None:
     """The same call in `STORED`, if the op does the same in each of `FLOATS` and names no 16-bit float itself."""
     groups = groups_of(spec, arguments)
-    count, likeness = len(groups), Likeness()
+    count, likeness = len(groups), Structure()
 
     def instance(dtypes: Sequence[DType]) -> Instance | None:
         try:

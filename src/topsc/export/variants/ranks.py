@@ -10,7 +10,7 @@ from typing import Any
 from topsc.dsl.check.signature import Pattern
 from topsc.dsl.check.spec import Call, Spec, TensorType
 from topsc.dsl.symbolic.sizes import Size, Symbol, product, symbol
-from topsc.export.variants.equality import Likeness
+from topsc.export.variants.equality import Structure
 from topsc.grammar.errors import ShapeError
 
 MOST_AXES = 6
@@ -81,7 +81,7 @@ def _serves(spec: Spec, flat: Mapping[str, Any], call: Call, rows: Symbol, argum
     axes = [symbol(f"...{place}") for place in range(len(names))]
     theirs = dict(zip(names, axes, strict=True)) | _moved_axes(spec, flat, len(axes) - 1)
     ours = {rows: product(axes)}
-    likeness = Likeness()
+    likeness = Structure()
     if likeness.describe(call.instance, ours) != likeness.describe(other, theirs):
         return False
     for own, output in zip(call.instance.graph.outputs, other.graph.outputs, strict=True):

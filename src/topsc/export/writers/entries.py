@@ -319,7 +319,7 @@ class _Frame:
 
 
 def _summary(spec: Spec, served: Sequence[Served]) -> str:
-    """What is fixed in the kinds, for the error of a call that is none of them."""
+    """What is fixed in the variants, for the error of a call that is none of them."""
     phrases: dict[str, dict[Any, None]] = {}
     for each in served:
         variant = each.variant
