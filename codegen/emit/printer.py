@@ -68,9 +68,13 @@ def _printable(text: str) -> str:
 
 
 def _block(body: Iterable[Statement], margin: str) -> Iterator[tuple[str, Statement]]:
-    """A loop is a `while`, since Triton's interpreter cannot always run a `range` whose bound is an argument."""
+    """A plain loop is a `while`, since Triton's interpreter cannot always run a `range` whose bound is an argument."""
     for statement in body:
         match statement:
+            case ir.Loop(counter, first, end, step, inner, stages, iterator) if stages > 1:
+                bounds = f"{text(first)}, -1, -1" if end is None else _items((first, end, step))
+                yield f"{margin}for {counter} in {iterator or 'tl.range'}({bounds}, num_stages={stages}):", statement
+                yield from _block(inner, margin + INDENT)
             case ir.Loop(counter, first, end, step, inner):
                 test = ">= 0" if end is None else f"< {text(end)}"
                 yield f"{margin}{counter} = {text(first)}", statement

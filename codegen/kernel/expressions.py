@@ -27,7 +27,7 @@ from topsc.codegen.kernel.tiles import (
     type_of,
     widened,
 )
-from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predicate, Term, Var
+from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predicate, Term, Var, index_of
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Scalar, ordered
 from topsc.codegen.schedule.bodies import Access, Dim, Phase, Read, Total, Write
 from topsc.dsl.ir.dtypes import DType
@@ -90,18 +90,21 @@ class ExpressionWriter:
         """Issues the loads that can be made now, so that they are in flight together."""
         waiting: set[Scalar] = set()
         for value in () if self.loops.tiling.lean else ordered(roots):
-            if (isinstance(value, Total) and not self.builder.find(value)) or not waiting.isdisjoint(value.operands):
+            if (isinstance(value, Total) and not self._known(value)) or not waiting.isdisjoint(value.operands):
                 waiting.add(value)
             elif isinstance(value, Read) and self.loops.reaches(value.vars):
                 self.value(self.widening.get(value, value))
 
+    def _known(self, value: Scalar) -> Expr:
+        return self.builder.find(self.loops.key(value, value.vars))
+
     def value(self, root: Scalar) -> Expr:
-        for value in ordered([root], lambda value: self.builder.find(value) is not None):
+        for value in ordered([root], lambda value: self._known(value) is not None):
             made = self._built(value)
             if value not in self.widening:
                 made = self._named(value, made)
-            self.builder.keep(value, made)
-        return self.builder.find(root)
+            self.builder.keep(self.loops.key(value, value.vars), made)
+        return self._known(root)
 
     def span(self, value: Scalar) -> Span | None:
         origin = self.origins.get(value)
@@ -138,7 +141,7 @@ class ExpressionWriter:
                 assert tests is not None
                 return tests
             case Apply(_, args):
-                return applied(self.builder, value, [self.builder.find(arg) for arg in args])
+                return applied(self.builder, value, [self._known(arg) for arg in args])
             case Read():
                 return self._read(value)
             case Phase(read, which):
@@ -169,7 +172,7 @@ class ExpressionWriter:
     def _term(self, term: Term) -> Expr:
         if isinstance(term, Var):
             return self.loops.var(term)
-        if known := self.builder.find(term):
+        if known := self.builder.find(self.loops.key(term, index_of(term).vars)):
             return known
         match term:
             case Div(x, by) | Mod(x, by):
@@ -181,7 +184,7 @@ class ExpressionWriter:
                 made = self.builder.define("source", choice)
             case Lookup():
                 made = self._lookup(term)
-        return self.builder.keep(term, made)
+        return self.builder.keep(self.loops.key(term, index_of(term).vars), made)
 
     def _lookup(self, term: Lookup) -> Expr:
         builder, extent, zero = self.builder, self.formals.size(term.extent), literal(0)

@@ -99,13 +99,18 @@ class Assert(Statement):
 
 @dataclass(frozen=True)
 class Loop(Statement):
-    """`counter` goes from `first` by `step` while it is below `end`; with no `end`, by -1 down to 0."""
+    """`counter` goes from `first` by `step` while it is below `end`; with no `end`, by -1 down to 0.
+
+    With several `stages`, the loads of later turns are issued early. `iterator` stands in for Triton's `range` then.
+    """
 
     counter: str
     first: Expr
     end: Expr | None
     step: Expr
     body: Statements
+    stages: int = 1
+    iterator: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,18 +17,30 @@ from topsc.dsl.ir.dtypes import DType
 
 
 class LoopWriter:
-    """`part` is which of the programs that share a loop this one is."""
+    """`part` is which of the programs that share a loop this one is, and `chunk` which of the row's is at hand."""
 
     def __init__(self, builder: FunctionBuilder, formals: Formals) -> None:
         self.builder, self.tiling, self.formals = builder, formals.group.tiling, formals
         self.dims = self.tiling.body.dims
         self.part: Expr | None = None
+        self.chunk = 0
         use = formals.group.uses[0]
         for dim in self.dims:
             default = "col" if dim.lane else "row" if dim.outer else "step"
             for var, letter in zip(dim.vars, "ijkmnpqrstuv" * len(dim.vars), strict=False):
                 formals.labels[var] = loop_name(use, var, letter if len(dim.vars) > 1 else default)
             formals.labels[dim] = default if len(dim.vars) > 1 else formals.labels[dim.vars[0]]
+
+    def chunks(self, sweep: Sweep | None = None) -> Iterator[None]:
+        """Has each of the row's chunks at hand in turn; for an empty sweep, only the first."""
+        for self.chunk in range(1 if sweep == () else self.tiling.chunks):  # noqa: B020
+            yield
+        self.chunk = 0
+
+    def key(self, thing: Hashable, variables: Iterable[Var]) -> Hashable:
+        """What the builder keeps a thing under. One that varies along the row has a value for each chunk."""
+        is_apart = self.chunk and not all(dim.outer for dim in self.dims_of(variables))
+        return (thing, self.chunk) if is_apart else thing
 
     def axis(self, dim: Dim, interleave: int = 1) -> TileAxis:
         """An interleaving comes after all other axes, where a reshape can take it apart."""
@@ -85,7 +97,7 @@ class LoopWriter:
                 self._introduce(dim)
 
     @contextmanager
-    def loop(self, dims: Sweep, shared: bool = False, backwards: bool = False) -> Iterator[None]:
+    def loop(self, dims: Sweep, shared: bool = False, backwards: bool = False, stages: int = 1) -> Iterator[None]:
         """One loop over all blocks of these dims; if `shared`, over every `parts`-th."""
         builder, wide = self.builder, self.formals.wide
         end = chain("*", map(self.count, dims))
@@ -101,33 +113,38 @@ class LoopWriter:
         builder.open()
         self._deal(name(counter, depth=builder.depth), dims)
         yield
-        builder.close(Loop(counter, first, None if backwards else end, step, ()))
+        builder.close(Loop(counter, first, None if backwards else end, step, (), stages))
 
     def index(self, dim: Dim, interleave: int = 1) -> Expr:
         """A dim's indices; with `interleave`, those of an interleaving that many times as long."""
-        if known := self.builder.find(("index", dim, interleave)):
+        if known := self.builder.find(self.key(("index", dim, interleave), dim.vars)):
             return known
         index = self.block(dim)
         if self.tiling.is_tiled(dim):
             axis = self.axis(dim, interleave)
             lanes = replace(intrinsic("arange", literal(0), axis.length), axes=(axis,))
             lanes = cast(lanes, DType.i64) if self.formals.wide else lanes
-            index = lanes if dim in self.tiling.one_block else infix(infix(index, "*", axis.length), "+", lanes)
+            if dim not in self.tiling.one_block:
+                index = infix(infix(index, "*", axis.length), "+", lanes)
+            elif self.chunk and not dim.outer:
+                index = infix(infix(self.chunk, "*", axis.length) if self.chunk > 1 else axis.length, "+", lanes)
+            else:
+                index = lanes
         hint = self.formals.labels[dim] + "_interleaved" * (interleave > 1)
-        return self.builder.keep(("index", dim, interleave), self.builder.define(hint, index))
+        return self.builder.keep(self.key(("index", dim, interleave), dim.vars), self.builder.define(hint, index))
 
     def var(self, var: Var) -> Expr:
-        if known := self.builder.find(var):
+        if known := self.builder.find(self.key(var, [var])):
             return known
         dim = next(dim for dim in self.dims if var in dim.vars)
         index, at = self.index(dim), dim.vars.index(var)
         for inner in reversed(dim.vars[at + 1 :]):
             index = infix(index, "//", self.formals.size(inner.extent))
         index = infix(index, "%", self.formals.size(var.extent)) if at else index
-        return self.builder.keep(var, self.builder.define(self.formals.labels[var], index))
+        return self.builder.keep(self.key(var, [var]), self.builder.define(self.formals.labels[var], index))
 
     def live(self, dim: Dim, interleave: int = 1) -> Expr | None:
-        if dim in self.tiling.unmasked:
+        if dim in self.tiling.unmasked or (not dim.outer and self.chunk < self.tiling.chunks - 1):
             return None
         extent = self.formals.size(dim.extent)
         end = extent if interleave == 1 else infix(interleave, "*", extent)

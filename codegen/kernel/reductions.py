@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 from topsc.codegen.kernel.arithmetic import converted, extreme, number
 from topsc.codegen.kernel.builder import FunctionBuilder
@@ -48,6 +49,10 @@ class Reducer:
             return infix(a, "+" if self.op == "sum" else "*", b)
         return extreme(f"{self.op}imum", a, b, self.carried)
 
+    def merged(self, values: list[Expr]) -> Expr:
+        """Several terms at one place as one, in their own dtype."""
+        return reduce(lambda a, b: self.stored([self.combined(self.masked(a, None), self.masked(b, None))])[0], values)
+
     def _assign(self, state: State, value: Expr, operator: str = "") -> None:
         self.builder.write(Assignment(tuple(part.attribute for part in state), value, operator))
 
@@ -80,7 +85,7 @@ class Reducer:
             lifted = [define("runs", cut(value)), *[one] * (self.op == "sumexp")]
         folded = self.fold(lifted, (inner,), "run")
         if self.op in STATES:
-            self._assign(state, self._merged(state, folded))
+            self._assign(state, self._merged_states(state, folded))
         else:
             self.update(state, folded[0], None)
 
@@ -106,9 +111,9 @@ class Reducer:
     def merge(self, a: State, b: State) -> State:
         if self.op not in STATES:
             return [self.combined(a[0], b[0])]
-        return self.builder.unpack(self.names, self._merged(a, b))
+        return self.builder.unpack(self.names, self._merged_states(a, b))
 
-    def _merged(self, a: State, b: State) -> Expr:
+    def _merged_states(self, a: State, b: State) -> Expr:
         return helper("moments_merge" if self.op == "var" else "sumexp_merge", *a, *b)
 
     def stored(self, state: State) -> State:

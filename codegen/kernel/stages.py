@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.expressions import ExpressionWriter
@@ -13,6 +14,7 @@ from topsc.codegen.kernel.ir import Expr, Statements, TileAxis
 from topsc.codegen.kernel.loops import LoopWriter
 from topsc.codegen.kernel.reductions import Reducer, State
 from topsc.codegen.kernel.tiles import infix, name, widened
+from topsc.codegen.lower.scalars import Scalar
 from topsc.codegen.schedule.bodies import Sweep, Task, Total
 from topsc.codegen.schedule.ir import STATES, Group
 
@@ -47,9 +49,11 @@ class _StageWriter:
         tasks = self.body.tasks
         self.loops.start(pid)
         with ExitStack() as stack:
-            if self.tiling.chunked:
-                stack.enter_context(self.loops.loop(self.tiling.chunked, shared=True))
-            self.expressions.prefetch([value for task in tasks for _, value in task.terms])
+            if self.tiling.shared:
+                stages = 1 if any(map(self.tiling.loops, self.body.sweeps)) else self.tiling.depth
+                stack.enter_context(self.loops.loop(self.tiling.shared, shared=True, stages=stages))
+            for _ in self.loops.chunks():
+                self.expressions.prefetch([value for task in tasks for _, value in task.terms])
             for stage in sorted({task.stage for task in tasks}):
                 now = [number for number, task in enumerate(tasks) if task.stage == stage]
                 for sweep in dict.fromkeys(sweep for number in now for sweep, _ in tasks[number].terms):
@@ -66,19 +70,26 @@ class _StageWriter:
             backwards = not shared and self.sweeps[sweep] % 2 == 1
             self.sweeps[sweep] += 1
             for loop in loops:
-                stack.enter_context(self.loops.loop(loop, shared, backwards))
+                stack.enter_context(
+                    self.loops.loop(loop, shared, backwards, self.tiling.depth if loop is loops[-1] else 1)
+                )
             values = {n: [value for own, value in tasks[n].terms if own == sweep] for n in numbers}
-            self.expressions.prefetch([value for each in values.values() for value in each])
+            for _ in self.loops.chunks(sweep):
+                self.expressions.prefetch([value for each in values.values() for value in each])
             for number in numbers:
-                task, tiles = tasks[number], [self.expressions.value(value) for value in values[number]]
-                if task.reduces:
-                    self._reduce(number, sweep, tiles)
+                if tasks[number].reduces:
+                    self._reduce(number, sweep, values[number])
                     continue
-                assert task.write
                 once = [infix(self.loops.part, "==", 0)] if self.body.spread and self.loops.part and not shared else []
-                span = self.expressions.span(values[number][0]) or self.origins[number].span
-                for store in self.expressions.store(task.write, tiles, [], once, atomic=task.kind == "add"):
-                    self.builder.write(replace(store, span=span))
+                for _ in self.loops.chunks(sweep):
+                    self._store(number, values[number], once)
+
+    def _store(self, number: int, values: list[Scalar], tests: list[Expr]) -> None:
+        task, tiles = self.body.tasks[number], [self.expressions.value(value) for value in values]
+        assert task.write
+        span = self.expressions.span(values[0]) or self.origins[number].span
+        for store in self.expressions.store(task.write, tiles, [], tests, atomic=task.kind == "add"):
+            self.builder.write(replace(store, span=span))
 
     def _reducer(self, number: int) -> Reducer:
         task = self.body.tasks[number]
@@ -89,22 +100,21 @@ class _StageWriter:
         stem = self.expressions.stems.get(task.terms[0][1])
         return self.origins[number].name or (f"{stem}_{task.op}" if stem else f"row_{task.op}")
 
-    def _reduce(self, number: int, sweep: Sweep, values: list[Expr]) -> None:
+    def _reduce(self, number: int, sweep: Sweep, terms: list[Scalar]) -> None:
         """Takes one sweep's values into a reduction: across loops first, lane by lane, and then across the tile."""
-        builder, task, reducer = self.builder, self.body.tasks[number], self._reducer(number)
+        builder, task = self.builder, self.body.tasks[number]
         is_column = task.kind == "column"
         reduced = self.loops.axes(dim for dim in task.reduced if dim in sweep or dim.outer)
-        live = self.loops.mask(reduced)
         running = [loop for loop in self.tiling.loops(sweep) if task.reduced.issuperset(loop)]
-        depth = builder.depth - len(running) - (is_column and bool(self.tiling.chunked))
-        axes = tuple(sorted({*reduced, *(axis for value in values for axis in value.axes)}))
+        depth = builder.depth - len(running) - (is_column and bool(self.tiling.shared))
+        values: list[Expr] = []
+        for _ in self.loops.chunks(sweep):
+            tiles = [self.expressions.value(term) for term in terms]
+            reducer, live = self._reducer(number), self.loops.mask(reduced)
+            values += [reducer.masked(tile, live) for tile in (tiles if task.op in STATES else [reducer.merged(tiles)])]
         if task.op not in STATES:
-            merged = values[0]
-            for value in values[1:]:
-                merged = reducer.combined(reducer.masked(merged, None), reducer.masked(value, None))
-                merged = reducer.stored([merged])[0]
-            values = [merged]
-        values = [reducer.masked(value, live) for value in values]
+            values = [reduce(reducer.combined, values)]
+        axes = tuple(sorted({*reduced, *(axis for value in values for axis in value.axes)}))
 
         def finish(state: State) -> None:
             folded = reducer.fold(state, reduced)
@@ -115,7 +125,8 @@ class _StageWriter:
 
         if depth == builder.depth and task.op not in STATES:
             return finish([widened(values[0], axes)])
-        if depth < builder.depth and (run := self.tiling.run(task, sweep)) and reduced and axes[-1] == reduced[-1]:
+        run = self.tiling.run(task, sweep) if depth < builder.depth and reduced and axes[-1] == reduced[-1] else None
+        if run and self.tiling.blocks[self.body.dims[axes[-1].position]] >= 2 * run:  # the terms may lack the lane
             runs = TileAxis(axes[-1].position, infix(axes[-1].length, "//", run))
             reduced = (*reduced[:-1], runs)
             state = reducer.start((*axes[:-1], runs), depth)

@@ -81,7 +81,8 @@ def _is_long_row(node: Node, target: Target) -> bool:
 def _stays_in_registers(node: Reduce, facts: Facts, target: Target) -> bool:
     count = product(node.x.shape[axis] for axis in node.axes)
     neighbours = product(node.shape[node.axes[-1] :]) if node.axes else ONE
-    return facts.at_most(count, target.row) and suits_one_program(product(node.shape), count, neighbours, facts, target)
+    longest = target.row * (4 if node.op == "sumexp" else 2)  # a softmax keeps only its row, and a norm weights too
+    return facts.at_most(count, longest) and suits_one_program(product(node.shape), count, neighbours, facts, target)
 
 
 def broadcast_back(nodes: list[Node]) -> set[Node]:

@@ -56,8 +56,7 @@ def align(group: Group, facts: Facts) -> tuple[Alignment, list[str]]:
 
     if facts.general:
         return Alignment(), []
-    accesses: list[Access] = [*body.reads, *body.writes]
-    contiguous = [access for access in accesses if body.lane(access) and not body.counts_splits(body.lane(access))]
+    contiguous = [access for access in body.accesses if body.lane(access) and not body.counts_splits(body.lane(access))]
     data = [access for access in contiguous if access in body.data]
     if data and (reason := widen(data)):
         notes.append(f"accesses are narrower than 16 bytes because {reason}")

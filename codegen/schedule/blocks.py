@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from topsc.codegen.cost.model import MOST_WARPS, WARPS_THAT_FILL, exact_chunks, resident_programs
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.scalars import Apply, Scalar
 from topsc.codegen.schedule.bodies import Body, Dim, Task
-from topsc.codegen.schedule.ir import PARTS, Arguments, Group
+from topsc.codegen.schedule.ir import PARTS, STATES, Arguments, Group
+from topsc.codegen.schedule.occupancy import chunk_registers, depth_for, live_registers
 from topsc.codegen.schedule.tiling import Tiling
 from topsc.dsl.elementwise import ELEMENTWISE, ops_that
 from topsc.dsl.ir.dtypes import DType
@@ -24,9 +26,7 @@ LINE_BYTES = 128
 SHORT_COLUMN = 16  # a strided reduction up to this long is a plain loop
 PARTIALS_SHARE = 64  # partial results stay under this fraction of the data, unless the chip would stand idle
 SPLIT_WARPS = 96  # for each processor, in a split reduction: whole waves, whether 16, 24, 32 or 48 fit at a time
-MOST_WARPS = 16
 LONG_BODY = 300  # operations for each element
-_KEPT = ops_that(lambda row: row.is_kept)
 _FUNCTIONS = ops_that(lambda row: row.takes == "floats")
 _F64_FUNCTION = 100
 _LENGTHS = {op: row.length for op, row in ELEMENTWISE.items()} | {"pow_rn": 40, "div_rn": 4}
@@ -97,23 +97,14 @@ class Tiler:
         reused = any(sweep and task.stage for task in body.tasks for sweep, _ in task.terms)
         if not self.reducing or body.finishing or not (self.along_lane or reused):
             return None
-        blocks = {dim: self._covering(dim, 2 * limit) for sweep in self.reducing for dim in sweep}
+        blocks = {dim: self._covering(dim, 4 * limit) for sweep in self.reducing for dim in sweep}
         held = {dim: block for dim, block in blocks.items() if block is not None}
         if len(held) < len(blocks):
             return None
         lanes = 1 if self.along_lane or not self.outer_lanes else max(1, min(limit, 32) // self.itemsize)
-        row, live = self._row(held) * lanes, self._live(held) * lanes
-        return held if (row <= limit and live <= 12 * limit) or (row <= 2 * limit and live <= 4 * limit) else None
-
-    def _live(self, blocks: dict[Dim, int]) -> int:
-        """The registers that a tile's weights, operands, costly values and running totals take together."""
-        body = self.body
-        tiles = [(body.spanned(read), read.interleave) for read in body.reads]
-        slow = (value for value in body.scalars if isinstance(value, Apply) and value.op in _KEPT)
-        tiles += [(tuple(dim for dim in body.dims if value.vars.issuperset(dim.vars)), 1) for value in slow]
-        for task in body.columns:
-            tiles.append((tuple(dim for dim in body.dims if dim.outer or dim in task.terms[0][0]), 1))
-        return sum(math.prod(blocks.get(dim, 1) for dim in dims) * interleave for dims, interleave in tiles)
+        row, live = self._row(held) * lanes, live_registers(body, held) * lanes
+        is_light = self.thinning == 1 and live_registers(body, held, packed=True) * lanes <= 4 * limit
+        return held if (row <= limit and live <= 12 * limit) or (row <= 4 * limit and is_light) else None
 
     @cached_property
     def _stacked(self) -> tuple[int, int] | None:
@@ -132,7 +123,7 @@ class Tiler:
             # With four rows and as many warps as they could use, partial results would be large, narrow stores.
             warps = min(MOST_WARPS, max(4, rows * unit // (self.per_warp * (2 if rows == 4 else 1))))
             narrow = rows == 4 and unit * 2 < warps * self.per_warp
-            if not narrow and self._live(held | {gone[-1]: rows}) <= self._registers(warps):
+            if not narrow and live_registers(body, held | {gone[-1]: rows}) <= self._registers(warps):
                 few = self.facts.at_most(programs * (usual * row), target.processors * target.row)
                 return (rows, warps) if few else None
             rows //= 2
@@ -172,7 +163,38 @@ class Tiler:
     def _is_light(self) -> bool:
         return sum(access.interleave for access in self.body.data) + 2 * len(self._reductions) <= 2
 
+    @cached_property
+    def _chunks(self) -> tuple[int, int] | None:
+        """For a contiguous row in registers: the warps that share it, and in how many chunks they take it."""
+        body = self.body
+        if self.held is None or len(body.sweeps) != 1 or len(self.held) != 1 or self.thinning > 1 or body.spread:
+            return None
+        (dim,) = self.held
+        is_plain = all(task.op not in STATES and task.kind != "column" for task in body.tasks)
+        if not (is_plain and dim.lane and body.sweeps[0] == (dim,) and self._is_steady(dim)) or self.outer_lanes:
+            return None
+        (extent,) = self._extents(dim)
+        if any(access.interleave > 1 for access in body.accesses) or self.held[dim] <= self.per_warp:
+            return None
+        # A length that changes from call to call is seldom round, and so keeps its one kernel for each power of two.
+        length = self.facts.peek(extent)
+        if not (self.facts.divides(max(1, self.per_warp // 2), extent) and self.facts.equal(extent, length)):
+            return None
+        return exact_chunks(length, self.per_warp, chunk_registers(body, dim) * (1 + (self.itemsize == 1)))
+
+    @cached_property
+    def _is_swept_again(self) -> bool:
+        """Whether a long row is read twice. It is still in the cache only if few programs run at a time."""
+        body = self.body
+        again = any(sweep and task.stage for task in body.tasks for sweep, _ in task.terms)
+        is_long = again and self.held is None and bool(self.reducing) and self._has_long_loop
+        return is_long and not body.finishing and not body.spread and self.thinning == 1 and len(body.data) <= 4
+
     def wanted_warps(self) -> int:
+        if self._chunks:
+            return max(4, self._chunks[0])
+        if self._is_swept_again:
+            return WARPS_THAT_FILL
         if self.held is not None:
             row, unit = self._row(self.held), self._unit(self.held)
             if self._stacked:
@@ -190,28 +212,34 @@ class Tiler:
     def tile(self, warps: int) -> Group:
         body, blocks = self.body, self.blocks
         least = max(1, warps * self.per_warp // self.thinning)
-        if self.held is not None:
+        if self.held is not None and self._chunks:
+            blocks |= dict.fromkeys(self.held, self._chunks[0] * self.per_warp)
+            self.one_block |= set(self.held)
+            room = warps // self._chunks[0]
+        elif self.held is not None:
             room = self._tile_held(self.held, least)
         elif self.reducing and self._has_long_loop:
             room = self._tile_looped(least * (2 if len(body.data) <= 3 else 1))
         else:
             room = self._tile_flat(least * (2 if self._is_light or len(self.outer_lanes) > 1 else 1))
-        tiling = Tiling(body, warps, blocks, frozenset(self.one_block))
+        tiling = Tiling(body, warps, blocks, frozenset(self.one_block), chunks=self._chunks[1] if self._chunks else 1)
         columns = body.columns
         if columns and all(t.reduced.issuperset(loop) for t in columns for loop in tiling.loops(t.terms[0][0])):
             outer = [dim for dim in body.dims if dim.outer and dim not in tiling.one_block]
-            tiling = replace(tiling, chunked=tuple(d for d in outer if all(d in task.reduced for task in columns)))
+            tiling = replace(tiling, shared=tuple(d for d in outer if all(d in task.reduced for task in columns)))
         rest = [dim for dim in body.dims if dim.outer and not dim.lane]
         blocks = blocks | dict.fromkeys(rest, 1)
         if rest:
-            blocks[next((dim for dim in reversed(rest) if dim in tiling.chunked), rest[-1])] = max(1, room)
-        tiling = replace(tiling, blocks=blocks, lean=self._live(blocks) > self._registers(warps) * 9 // 8)
+            blocks[next((dim for dim in reversed(rest) if dim in tiling.shared), rest[-1])] = max(1, room)
+        tiling = replace(tiling, blocks=blocks, lean=live_registers(body, blocks) > self._registers(warps) * 9 // 8)
         uses = [use.given(PARTS, self._parts(tiling, use), "parts") if tiling.has_parts else use for use in self.uses]
         unmasked = frozenset(dim for dim in blocks if self._needs_no_mask(tiling, dim))
-        return Group(replace(tiling, unmasked=unmasked), tuple(uses))
+        resident = resident_programs(warps, live_registers(body, blocks), self.target)
+        depth = depth_for(tiling, resident, bool(self.reducing) and self._has_long_loop, self.target)
+        return Group(replace(tiling, unmasked=unmasked, depth=depth), tuple(uses), resident)
 
     def _needs_no_mask(self, tiling: Tiling, dim: Dim) -> bool:
-        extents, block = self._extents(dim), tiling.blocks[dim]
+        extents, block = self._extents(dim), tiling.capacity(dim)
         if dim in tiling.one_block:
             askable = len(extents) == 1 or all(extent.constant is not None for extent in extents)
             return askable and all(self.facts.equal(extent, block) for extent in extents)
@@ -273,7 +301,7 @@ class Tiler:
         return min(rows, _power_of_two(4 * least // (row * lanes) + 1) // 2)
 
     def _tile_looped(self, room: int) -> int:
-        limit = LINE_BYTES // self.itemsize
+        limit = LINE_BYTES // self.itemsize // (2 if self._is_swept_again else 1)
         if self.body.finishing and self.outer_lanes and not self.body.spread:
             limit = self._finishing_lanes(room, limit // 4)
         lanes = self._set_outer_lanes(min(limit, room))
@@ -281,6 +309,8 @@ class Tiler:
             for dim in sweep:
                 if self.body.finishing and (dim.lane or (self.body.spread and not self.outer_lanes)):
                     self.blocks[dim] = max(1, min(self._left(dim, room // lanes), self.target.tile // 4))
+                elif self.body.finishing:  # there are seldom more splits, and the lanes of a larger block would idle
+                    self.blocks[dim] = max(1, min(self._left(dim, room // lanes), self.target.tile // 2))
         return room // (lanes * self._set_sweeps(room // lanes))
 
     def _finishing_lanes(self, room: int, sector: int) -> int:
@@ -320,4 +350,4 @@ class Tiler:
             return maximum(minimum(size(most) // others, blocks), 1)
         programs = minimum(self._affordable(use) * others // target.processors * target.processors, most)
         parts = maximum(programs // others, size(target.processors).ceildiv(others))
-        return maximum(minimum(parts, use.blocks(tiling, tiling.chunked)), 1)
+        return maximum(minimum(parts, use.blocks(tiling, tiling.shared)), 1)

@@ -111,6 +111,10 @@ class Body:
         return [task.write for task in self.tasks if task.write]
 
     @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.reads, *self.writes]
+
+    @cached_property
     def columns(self) -> list[Task]:
         return [task for task in self.tasks if task.kind == "column"]
 

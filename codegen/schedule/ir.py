@@ -88,12 +88,14 @@ class Alignment:
 class Group:
     """The uses of one body, which share its code and its tiling.
 
+    A processor should hold `resident` of its programs at once.
     `slices` is by the number of a column task, and `buffers` has each slot's buffer in each use. `origins` says where
     in the spec each task comes from, and `makes` names what they write.
     """
 
     tiling: Tiling
     uses: tuple[Arguments, ...]
+    resident: int
     slices: Mapping[int, WorkspaceSlice] = field(default_factory=dict)
     buffers: tuple[tuple[Buffer, ...], ...] = ()
     alignment: Alignment = Alignment()

@@ -54,7 +54,10 @@ class _GroupText:
     def lines(self) -> Iterator[str]:
         group = self.group
         programs = _counted(self.census.number(total(group.programs)), "program")
-        yield f"{group.makes}: {_counted(len(group.uses), 'use')} of a body, {programs}"
+        yield (
+            f"{group.makes}: {_counted(len(group.uses), 'use')} of a body, {programs}"
+            + f", pipelined {self.tiling.depth} deep" * (self.tiling.depth > 1)
+        )
         yield from (f"  {self._dim(dim)}" for dim in group.body.dims)
         for number, task in sorted(enumerate(group.body.tasks), key=lambda pair: pair[1].stage):
             yield f"  stage {task.stage}: {self._task(task, group.origins[number].name)}"
@@ -65,8 +68,8 @@ class _GroupText:
     def _dim(self, dim: Dim) -> str:
         tiling = self.tiling
         if dim in tiling.one_block:
-            dealt = "in one block"
-        elif dim in tiling.chunked or (not dim.outer and self.group.body.spread):
+            dealt = "in one block" if tiling.capacity(dim) == tiling.blocks[dim] else f"in {tiling.chunks} chunks"
+        elif dim in tiling.shared or (not dim.outer and self.group.body.spread):
             dealt = f"a loop that {self._numbers(PARTS)} programs share, in blocks"
         else:
             dealt = "across programs, in blocks" if dim.outer else "a loop, in blocks"

@@ -87,7 +87,7 @@ def summary(group: Group) -> str:
         return str(first) if len(str(first)) <= 40 and set(others) <= {first} else "_"
 
     text = f"{count} piece{'s' * (count > 1)} of {group.makes} over [{', '.join(map(extent, body.dims))}]"
-    text += f" in tiles of [{', '.join(str(tiling.blocks[dim]) for dim in body.dims)}]"
+    text += f" in tiles of [{', '.join(str(tiling.capacity(dim)) for dim in body.dims)}]"
     if rows := [sweep for task in body.tasks if task.kind == "row" for sweep, _ in task.terms]:
         text += ", looping over the row" if any(map(tiling.loops, rows)) else ", with the row in registers"
     return text + ", leaving partial results" * bool(body.columns)

@@ -15,8 +15,9 @@ ACCESS_BYTES = 16  # what one thread moves in one instruction
 class Tiling:
     """Each dim has a block. One of `one_block` fits in it, and one of `unmasked` is a whole number of them.
 
-    Several programs share the loop over the `chunked` outer dims, or, in a spread body, the loops that only store.
-    A `lean` body is short of registers, and so loads each value only where it is used.
+    Several programs share the loop over the `shared` outer dims, or, in a spread body, the loops that only store.
+    A `lean` body is short of registers, and so loads each value only where it is used. With several `chunks`, the
+    row is so many blocks that all stay in registers. The innermost loops over data have `depth` turns under way.
     """
 
     body: Body
@@ -24,12 +25,18 @@ class Tiling:
     blocks: Mapping[Dim, int]
     one_block: frozenset[Dim]
     unmasked: frozenset[Dim] = frozenset()
-    chunked: Sweep = ()
+    shared: Sweep = ()
     lean: bool = False
+    chunks: int = 1
+    depth: int = 1
 
     @property
     def has_parts(self) -> bool:
-        return bool(self.chunked) or self.body.spread
+        return bool(self.shared) or self.body.spread
+
+    def capacity(self, dim: Dim) -> int:
+        """How many elements of a dim a program has at a time."""
+        return self.blocks[dim] * (1 if dim.outer else self.chunks)
 
     def is_tiled(self, dim: Dim) -> bool:
         return self.blocks[dim] > 1 or dim in self.one_block
@@ -37,7 +44,7 @@ class Tiling:
     @property
     def grid(self) -> Sweep:
         """The dims whose blocks go to different programs."""
-        return tuple(d for d in self.body.dims if d.outer and d not in self.one_block and d not in self.chunked)
+        return tuple(d for d in self.body.dims if d.outer and d not in self.one_block and d not in self.shared)
 
     def loops(self, sweep: Sweep) -> list[Sweep]:
         """A sweep's loops, outermost first. A column keeps one running total, so the dims that it keeps go outside."""

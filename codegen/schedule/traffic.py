@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from topsc.codegen.lower.lowering import held_as
-from topsc.codegen.lower.scalars import Apply, Load, ordered
+from topsc.codegen.lower.scalars import Apply, Load, Scalar, ordered
 from topsc.codegen.schedule.census import Census, Visit
-from topsc.codegen.schedule.ir import Step
+from topsc.codegen.schedule.ir import Arguments, Step
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import Values, product
 
@@ -21,14 +22,27 @@ class Cost:
     flops: int
 
 
+def _scalars(use: Arguments) -> list[Scalar]:
+    pieces = (member.piece for member in use.members)
+    return ordered(root for piece in pieces for each in piece.segments for root in (each.value, *piece.loads(each)))
+
+
+def visits_of(step: Step, uses: Iterable[Arguments]) -> dict[Node, list[Visit]]:
+    """How these uses read each tensor in memory."""
+    found: dict[Node, dict[Visit, None]] = {}
+    for value in (value for use in uses for value in _scalars(use)):
+        if isinstance(value, Load) and value.tensor in step.fetched:
+            found.setdefault(value.tensor, {})[Visit(value.place, value.predicate)] = None
+    return {tensor: list(visits) for tensor, visits in found.items()}
+
+
 def cost_of(step: Step, values: Values) -> Cost:
     census = Census(values)
-    reads: dict[Node, dict[Visit, None]] = {}
+    uses = [use for group in step.groups for use, n in zip(group.uses, group.programs, strict=True) if census.number(n)]
     read = flops = 0
     written = sum(census.number(product(tensor.shape)) * tensor.dtype.itemsize for tensor in step.partials)
-    for use, count in (pair for group in step.groups for pair in zip(group.uses, group.programs, strict=True)):
-        roots = []
-        for member in use.members if census.number(count) else ():
+    for use in uses:
+        for member in use.members:
             piece, itemsize = member.piece, held_as(member.piece.target).itemsize
             if piece.op == "add":
                 touched = census.distinct(piece.target, step.written[piece.target].strides, [Visit(piece.place, ())])
@@ -37,14 +51,12 @@ def cost_of(step: Step, values: Values) -> Cost:
             elif not member.partials and piece.target in step.written:
                 written += census.volume(piece.axes) * itemsize
             for segment in piece.segments:
-                roots += [segment.value, *piece.loads(segment)]
-                points = census.volume(piece.axes + segment.axes)
-                flops += points * (piece.op != "store" and segment.value.dtype.is_float)
-        for value in ordered(roots):
-            if isinstance(value, Load) and value.tensor in step.fetched:
-                reads.setdefault(value.tensor, {})[Visit(value.place, value.predicate)] = None
-            elif isinstance(value, Apply) and value.op != "convert" and value.args[0].dtype.is_float:
+                flops += census.volume(piece.axes + segment.axes) * (
+                    piece.op != "store" and segment.value.dtype.is_float
+                )
+        for value in _scalars(use):
+            if isinstance(value, Apply) and value.op != "convert" and value.args[0].dtype.is_float:
                 flops += census.volume(value.vars)
-    for tensor, visits in reads.items():
-        read += census.distinct(tensor, step.fetched[tensor].strides, list(visits)) * held_as(tensor).itemsize
+    for tensor, visits in visits_of(step, uses).items():
+        read += census.distinct(tensor, step.fetched[tensor].strides, visits) * held_as(tensor).itemsize
     return Cost(read, written, flops)

@@ -108,12 +108,14 @@ def blocks_suit_their_dims(schedule: Schedule, census: Census) -> Faults:
     for group in _groups(schedule):
         tiling = group.tiling
         for dim in group.body.dims:
-            block = tiling.blocks[dim]
-            if block.bit_count() != 1:
-                yield f"{block} is no power of two"
+            block = tiling.capacity(dim)
+            if tiling.blocks[dim].bit_count() != 1:
+                yield f"{tiling.blocks[dim]} is no power of two"
             for extent in map(census.number, dict.fromkeys(group.values(dim.extent))):
                 if dim in tiling.one_block and extent > block:
                     yield f"{extent} elements do not fit in one block of {block}"
+                if extent < block - tiling.blocks[dim]:
+                    yield f"{extent} elements end before the last chunk, and only that has a mask"
                 if dim in tiling.unmasked and (extent != block if dim in tiling.one_block else extent % block):
                     yield f"{extent} elements in blocks of {block} need a mask"
 

@@ -25,10 +25,11 @@ _trial: Tuned | None = None
 
 @dataclass(frozen=True)
 class Tuned:
-    """The fields of a `Target` that tuning sets."""
+    """What tuning sets of a `Target`."""
 
     tile: int = Target.tile
     warps: int | None = Target.warps
+    pipelines: bool = True
 
 
 class Choices:
@@ -43,7 +44,11 @@ class Choices:
         choice = _trial
         if choice is None and self.by_magnitude and (found := self.by_magnitude.get(_magnitude(self.graph, values))):
             choice = Tuned(**found)
-        return self.target if choice is None else replace(self.target, tile=choice.tile, warps=choice.warps)
+        if choice is None:
+            return self.target
+        return replace(
+            self.target, tile=choice.tile, warps=choice.warps, buffers=self.target.buffers * choice.pipelines
+        )
 
 
 @contextlib.contextmanager

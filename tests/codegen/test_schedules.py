@@ -1,5 +1,7 @@
 """Each kind of schedule, forced on tiny tensors by a shrunken target, gives PyTorch's values and compiles."""
 
+from itertools import takewhile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from einops import rearrange
 from holding import hold, rand
 
 import topsc
+from topsc.codegen.kernel.ir import Loop, operands
 from topsc.codegen.schedule.remarks import summary
 
 LAYER_NORM = "(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }"
@@ -20,10 +23,14 @@ def pieces(launches):
     return "\n".join(summary(group) for launch in launches for group in launch.plan.step.groups)
 
 
+def loops(launch):
+    return [each for each in launch.plan.kernel.statements() if isinstance(each, Loop)]
+
+
 def test_a_short_row_stays_in_registers():
     report = hold(LAYER_NORM, layer_norm, rand(5, 13), rand(13), rand(13), compiles=True)
     assert "in registers" in pieces(report.forward)
-    assert "while" not in report.forward[0].source
+    assert not loops(report.forward[0])
 
 
 @pytest.mark.parametrize("offset_limit", [0, 2**30])
@@ -31,7 +38,7 @@ def test_a_long_row_is_swept_forwards_and_then_backwards(offset_limit):
     limits = {"row": 8, "tile": 16, "processors": 2, "offset_limit": offset_limit}
     report = hold(LAYER_NORM, layer_norm, rand(3, 150) + 5, rand(150), rand(150), compiles=True, **limits)
     assert "looping over the row" in pieces(report.forward)
-    assert ">= 0:" in report.forward[0].source
+    assert [loop.end is None for loop in loops(report.forward[0])] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +71,8 @@ def test_a_body_that_is_short_of_registers_loads_its_weights_in_the_loop():
         return F.rms_norm(h, v.shape, v, 1e-6), h
 
     report = hold(body, reference, rand(40, 27), rand(40, 27), rand(27), rand(27), row=32, tile=16, processors=2)
-    before, _ = report.backward[0].source.split("while", 1)
-    assert "tl.load" not in before
+    before = takewhile(lambda each: not isinstance(each, Loop), report.backward[0].plan.kernel.statements())
+    assert not any(x.op == "load" for each in before for root in operands(each) for x in root.walk())
 
 
 def test_a_reduction_over_a_concat_combines_its_parts():

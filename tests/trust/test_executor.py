@@ -243,3 +243,18 @@ def test_a_device_assertion_is_raised():
 def test_an_unknown_instruction_is_refused():
     with pytest.raises(Unsupported, match="mma"):
         multiplies_matrices[(1,)](torch.randn(16, 16).half())
+
+
+@triton.jit
+def pipelined_sums(x, out, rows, BLOCK: tl.constexpr):
+    at, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    for row in tl.range(0, rows, num_stages=3):
+        total += tl.load(x + row * BLOCK + at)
+    tl.store(out + at, total)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_asynchronous_copies_feed_a_pipelined_loop(rows):
+    x, out = torch.randint(9, (rows, 1024)).float(), torch.empty(1024)
+    assert "cp.async" in pipelined_sums[(1,)](x, out, rows, 1024).asm["ptx"]
+    assert torch.equal(out, x.sum(0))

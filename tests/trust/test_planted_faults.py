@@ -16,7 +16,7 @@ FAULTS = {
         "place[axis] * step + start)",
         "place[axis] * step + start + 1)",
     ),
-    "a dropped mask": ("codegen/kernel/loops.py", "        if dim in self.tiling.unmasked:", "        if dim.lane:"),
+    "a dropped mask": ("codegen/kernel/loops.py", "if dim in self.tiling.unmasked or", "if dim.lane or"),
     "a wrong gradient sign": ("dsl/elementwise.py", "-(g * y).over(b)", "(g * y).over(b)"),
     "padding in a reduction": ("codegen/kernel/reductions.py", 'if live is None or self.op == "var":', "if True:"),
     "a late select": ("codegen/lower/lowering.py", 'Holds((compare("<", index,', 'Holds((compare("<", index - 1,'),

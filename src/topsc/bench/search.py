@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from topsc.runtime.launch.kernels import TritonKernel
 from topsc.runtime.launch.tuning import Tuned
 
 RULE = Tuned()
-CHOICES = [Tuned(tile, warps) for tile in (512, 1024, 2048, 4096) for warps in (None, 4, 8, 16)]
+CHOICES = [Tuned(*choice) for choice in product((512, 1024, 2048, 4096), (None, 4, 8, 16), (True, False))]
 _GAIN = 1.02  # less may be noise, and then the rule stands
 
 

@@ -173,14 +173,14 @@ def _host(records: Records, results: Record) -> Table:
 def _tuning(records: Records, results: Record) -> Table:
     rows = [
         [
-            *(op, name, str(kept["tile"]), str(kept["warps"] or "by rule")),
+            *(op, name, str(kept["tile"]), str(kept["warps"] or "by rule"), "by rule" if kept["pipelines"] else "no"),
             *(_shown(kept["seconds"], 1e6, 1), _shown(kept["rule_seconds"], 1e6, 1)),
             *(str(kept["tried"]), str(len(kept["refused"]))),
         ]
         for op, record in records.items()
         for name, kept in record["tuning"].items()
     ]
-    header = ["op", "pass", "tile", "warps", "microseconds", "untuned", "timed", "refused"]
+    header = ["op", "pass", "tile", "warps", "pipelined", "microseconds", "untuned", "timed", "refused"]
     return Table("tuning", "What tuning kept in the cache.", header, rows)
 
 

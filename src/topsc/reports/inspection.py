@@ -12,6 +12,7 @@ import torch
 
 from topsc.codegen import plan
 from topsc.codegen.cost.target import TARGETS, Target
+from topsc.codegen.schedule.estimates import Estimate, estimate
 from topsc.codegen.schedule.traffic import Cost
 from topsc.dsl.check.spec import Spec
 from topsc.dsl.ir.graph import Graph
@@ -25,6 +26,10 @@ from topsc.runtime.programs.derivatives import differentiate
 from topsc.runtime.programs.programs import Job, Tensors
 
 _META = torch.device("meta")
+
+
+def _target(arch: str) -> Target:
+    return TARGETS.get(arch) or Target(warp_size=chip_named(arch).warp_size)
 
 
 def _binaries() -> ModuleType:
@@ -66,6 +71,23 @@ class InspectedLaunch:
     @property
     def flops(self) -> int:
         return self._cost.flops
+
+    @property
+    def dram_bytes(self) -> int:
+        """An estimate: the distinct bytes, and those that are read again after the cache has dropped them."""
+        return self._estimate.dram_bytes
+
+    @property
+    def limit(self) -> str:
+        return self._estimate.limit
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{each.span}: {each.text}" if each.span else each.text for each in self._estimate.concerns]
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        return estimate(self.plan.step, self._cost, self.values, _target(self.arch))
 
     @property
     def asm(self) -> Mapping[str, Any]:
@@ -156,7 +178,8 @@ class Inspection:
         lines = [f"{self.name} on {self.arch}"]
         for title, launches in (("forward", self.forward), ("backward", self.backward)):
             lines.append(f"{title}: {len(launches)} launch{'es' * (len(launches) != 1)}")
-            lines += [f"  {repr(launch)[1:-1]}" for launch in launches]
+            for launch in launches:
+                lines += [f"  {repr(launch)[1:-1]}", *(f"    warning: {text}" for text in launch.warnings)]
         return "\n".join([*lines, f"saved for backward, beyond inputs and results: {self.saved_bytes:,} bytes"])
 
     __repr__ = __str__
@@ -164,8 +187,7 @@ class Inspection:
 
 def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | None = None) -> Inspection:
     written = bound.instance.graph
-    warp_size = chip_named(arch).warp_size
-    target = TARGETS.get(arch) or Target(warp_size=warp_size)
+    target = _target(arch)
     seed = torch.empty((), dtype=torch.int64, device=_META)
     inputs = [seed if place is None else bound.tensors[place] for place in bound.order]
     wanted = tuple(tensor.requires_grad and not out for tensor in inputs)

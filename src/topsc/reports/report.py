@@ -56,6 +56,9 @@ class LaunchReport:
     notes: list[str]
     source: str
     lines: list[SpecLine]
+    dram_bytes: int
+    limit: str
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,9 @@ def _launch(launch: InspectedLaunch, compiled: bool) -> LaunchReport:
             for line, (_, statement) in launch.plan.listing.origins.items()
             if (span := statement.span)
         ],
+        launch.dram_bytes,
+        launch.limit,
+        launch.warnings,
     )
 
 

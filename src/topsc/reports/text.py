@@ -10,9 +10,10 @@ from topsc.reports.figures import against_floor, counted, in_bytes
 from topsc.reports.report import LaunchReport, PassReport, Report
 
 COUNTS = (
-    "All bytes are counts, not measurements. The floor reads each needed input element once and writes each stored "
-    "result once. Eager is the same graph run one primitive at a time, with free views; PyTorch has fused kernels for "
-    "some builtins, such as silu and softmax, and then moves less."
+    "Nothing here is measured: what is expected is an estimate, and all other bytes are counts. The floor reads each "
+    "needed input element once and writes each stored result once. Eager is the same graph run one primitive at a "
+    "time, with free views; PyTorch has fused kernels for some builtins, such as silu and softmax, and then moves "
+    "less."
 )
 _WIDTH = 116
 _LISTED = 8
@@ -75,6 +76,7 @@ def _eager(each: PassReport) -> str:
 def of_launch(launch: LaunchReport) -> Entries:
     traffic = f"reads {in_bytes(launch.bytes_read)}, writes {in_bytes(launch.bytes_written)}, {launch.flops:,} flops"
     facts = [("grid", f"{counted(launch.programs, 'program')} of {counted(launch.warps, 'warp')}"), ("work", traffic)]
+    facts.append(("expected", f"{in_bytes(launch.dram_bytes)} of DRAM traffic, limited by {launch.limit}"))
     facts += [("pieces", piece) for piece in launch.pieces]
     for large in (True, False):
         alike = [access for access in launch.accesses if access.large == large]
@@ -84,4 +86,4 @@ def of_launch(launch: LaunchReport) -> Entries:
     if launch.registers is not None:
         spills = f"{in_bytes(launch.spills)} spilled" if launch.spills else "no spills"
         facts.append(("registers", f"{launch.registers} a thread, {spills}"))
-    return facts + [("why", note) for note in launch.notes]
+    return facts + [("why", note) for note in launch.notes] + [("warning", text) for text in launch.warnings]

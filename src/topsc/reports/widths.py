@@ -24,6 +24,7 @@ _INSTRUCTIONS = [
         r"buffer\.(?:load|store)\.(?:v(\d+))?[a-z]+(\d+)\(",
     )
 ]
+_COPY = re.compile(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+).*!dbg !(\d+)")  # a load of a pipelined loop
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 LineAndColumn = tuple[int, int]
@@ -52,6 +53,9 @@ def accesses(launch: Launch, asm: Mapping[str, Any]) -> list[AccessWidth]:
         if (place := places.get(key)) in tiles:
             width = int(lanes or 1) * (_BITS.get(element) or int(element.lstrip("i"))) // 8
             widths[place] = min(max(1, width), widths.get(place, WIDEST))
+    for size, key in _COPY.findall(asm["llir"]):
+        if (place := places.get(key)) in tiles:
+            widths[place] = min(int(size, 0), widths.get(place, WIDEST))
     largest = max((size for _, size in tiles.values()), default=0)
     return [
         AccessWidth(place[0], tiles[place][0], tensor, width, tiles[place][1] > _SMALL * largest)

@@ -56,11 +56,13 @@ _FORMS = {  # opcodes: their category, if the type does not decide it, and their
     "ldmatrix stmatrix": ("shared", "shared trans"),
     "ld st": ("global", _SPACES),
     "atom": ("global", f"{_SPACES} add min max and or xor exch cas"),
+    "cp": ("global", ""),
+    "commit wait": ("control", ""),
     "bar nop": ("barrier", ""),
     "bra exit trap assert": ("control", ""),
 }
 _OPCODES = {op: (category, set(allowed.split())) for ops, (category, allowed) in _FORMS.items() for op in ops.split()}
-_WITHOUT_RESULT = {"st", "stmatrix", "bar", "nop", "bra", "exit", "trap", "assert"}
+_WITHOUT_RESULT = {"cp", "commit", "wait", "st", "stmatrix", "bar", "nop", "bra", "exit", "trap", "assert"}
 
 
 class Type(ctypes.Structure):
@@ -70,6 +72,7 @@ class Type(ctypes.Structure):
 class Instruction(ctypes.Structure):
     _fields_ = (
         ("offset", ctypes.c_int64),
+        ("shared_offset", ctypes.c_int64),
         ("type", Type),
         ("source_type", Type),
         *(
@@ -99,6 +102,8 @@ def decode(kernel: Kernel) -> Program:
         each.target, each.rejoin = kernel.labels.get(statement.label, -1), meetings.get(at, -1)
         if statement.opcode.startswith(("param", "cvta")):
             each.category = CATEGORIES.index("move")
+        if opcode == "cp":
+            each.shared_offset, operands = operands[0].offset, [[operands[0].register], *operands[1:]]
         vectors = [operand for operand in operands if isinstance(operand, list)]
         results = [] if opcode.split(".")[0] in _WITHOUT_RESULT else vectors.pop(0)
         sources = [register for vector in vectors for register in vector]
@@ -124,6 +129,10 @@ def _plain(statement: Statement, kernel: Kernel) -> tuple[str, list[Address | li
             return f"cvt.{kind}.{kind}" if kind[0] in "su" else f"mov.{kind}", operands
         case ["cvta", *to, space, "u64"] if space in _WINDOWS:
             return "sub.u64" if to else "add.u64", [*operands, [new(_WINDOWS[space])]]
+        case ["cp", "async", "ca" | "cg", "shared", "global", *_]:
+            return "cp", operands
+        case ["cp", "async", "commit_group" | "wait_group" as action]:
+            return action.removesuffix("_group"), operands
         case ["createpolicy", *_]:
             return "mov.b64", [operands[0], [new(0)]]
         case ["red", *rest] if isinstance(operands[1], list):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from topsc.codegen.emit.printer import function_lines, helper_lines
 from topsc.codegen.kernel import library, passes
-from topsc.codegen.kernel.ir import Assert, Expr, Function, Invocation, Statement
+from topsc.codegen.kernel.ir import Assert, Expr, Function, Invocation, Loop, Statement
 from topsc.codegen.kernel.tiles import name
 from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
@@ -62,6 +62,8 @@ class Kernels:
                 case Invocation(function, args):
                     callee, passed = callees[function]
                     return replace(statement, function=callee, args=(*args, *map(name, passed)))
+                case Loop() if statement.stages > 1:
+                    return replace(statement, iterator=self.names.helper("range"))
                 case Assert(condition, message):
                     return Invocation(self.names.helper("assert"), (condition, Expr("string", (), message)))
             return statement

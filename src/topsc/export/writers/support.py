@@ -186,6 +186,15 @@ def _interpreted_assert(condition, message):
         raise IndexError(message)
 
 _assert = _interpreted_assert if triton.knobs.runtime.interpret else tl.device_assert
+
+def _interpreted_range(first, end, step, num_stages):
+    """Triton's interpreter cannot always count to a tensor."""
+    index, is_down = tl.zeros([], tl.int32) + first, isinstance(step, int) and step < 0
+    while index > end if is_down else index < end:
+        yield index
+        index += step
+
+_range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 '''
 
 SUPPORT = {re.findall(r"_(\w+)", text)[0]: text for text in _SOURCE.strip().split("\n\n")}
