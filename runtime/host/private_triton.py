@@ -125,17 +125,17 @@ def _interpreting() -> Iterator[None]:
             data = reduction.combine_fn.fn(*halves).handle.data
         return reduction.to_tensor(data.squeeze(axis), tile.dtype)
 
-    def counted(first: Any, end: Any, step: Any, num_stages: int) -> Iterator[Any]:
-        """Triton's gives Python's integers, and in 3.6 fails on a bound that is a tensor."""
-        index, is_down = tl.zeros([], tl.int32) + first, isinstance(step, int) and step < 0
-        while index > end if is_down else index < end:
+    def counted(loop: Any) -> Iterator[Any]:
+        """Triton's stand-in for `tl.range` gives Python's integers, and in 3.6 fails on a bound that is a tensor."""
+        index, is_down = tl.zeros([], tl.int32) + loop.start, isinstance(loop.step, int) and loop.step < 0
+        while index > loop.end if is_down else index < loop.end:
             yield index
-            index += step
+            index += loop.step
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(function)(*args, **kwargs)
 
-    state = dict(vars(builder))
+    state, loop = dict(vars(builder)), tl.range
     scope = interpreter._patch_lang(cast_as_a_gpu_does)
     try:
         options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
@@ -144,7 +144,8 @@ def _interpreting() -> Iterator[None]:
         vars(builder).update(create_maximumf=functools.partial(extreme, np.maximum, True))
         vars(builder).update(create_minimumf=functools.partial(extreme, np.minimum, False))
         scope.set_attr(triton.JITFunction, "__call__", call)
-        scope.set_attr(tl, "range", counted)
+        scope.set_attr(tl, "range", loop)
+        scope.set_attr(loop, "__iter__", counted)
         scope.set_attr(interpreter.ReduceOps, "generic_reduce", reduce_by_halves)
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, triton.JITFunction):
