@@ -91,6 +91,7 @@ class Fuser:
         self.partials: list[Partials] = []
         self._residents: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
         self._readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
+        self._other_readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}  # that the first could not take
         self._demand: Counter[Hashable] = Counter()
 
     def fuse(self, pieces: list[Piece], reused: Container[Node]) -> list[Piece]:
@@ -154,8 +155,8 @@ class Fuser:
         """The nests that already visit a segment's data, one point of it for each of their own."""
         hosts = []
         for region in self._shared(piece, segment):
-            if region.key in self._readers:
-                nest, variables = self._readers[region.key]
+            readers = (table[region.key] for table in (self._readers, self._other_readers) if region.key in table)
+            for nest, variables in readers:
                 if set(nest.outer) <= set(variables):
                     hosts.append(Host(nest, dict(zip(region.vars, variables, strict=True))))
         return hosts
@@ -273,7 +274,7 @@ class Fuser:
     def _absorb(self, nest: LoopNest, other: LoopNest, pairing: Pairing) -> None:
         self.nests.remove(other)
         nest.spread |= other.spread
-        for table in (self._residents, self._readers):
+        for table in (self._residents, self._readers, self._other_readers):
             for key in [key for key, (owner, _) in table.items() if owner is other]:
                 del table[key]
         for member in other.members:
@@ -312,6 +313,8 @@ class Fuser:
                 known = self._readers.get(region.key)
                 if known is None or len(known[0].members) >= MOST_MEMBERS:
                     self._readers[region.key] = nest, region.vars
+                elif known[0] is not nest and piece.reduces:
+                    self._other_readers[region.key] = nest, region.vars
         if is_resident(nest, member) and piece.target in self.read:
             region = self.memory.region(piece.target, piece.place)
             self._residents[region.key] = nest, region.vars

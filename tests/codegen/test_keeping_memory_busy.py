@@ -103,3 +103,11 @@ def test_a_poor_plan_gets_a_warning_with_its_line(body, shape, limit, warning):
 def test_a_second_sweep_that_no_cache_can_hold_counts_in_full():
     launch = forward("softmax(x)", 132, 1 << 26)
     assert launch.dram_bytes == pytest.approx(2 * launch.bytes_read + launch.bytes_written, rel=0.01)
+
+
+def test_the_gradients_of_two_weights_share_their_sweep_of_a_wide_row(compiled):
+    op = topsc.loads("op f" + ROWS["a norm"][0]).f
+    shapes = (8192, 16384), (16384,), (16384,)
+    (launch,) = op.inspect(*(torch.empty(shape, device="meta", requires_grad=True) for shape in shapes)).backward
+    assert launch.dram_bytes <= 2 * launch.bytes_read + launch.bytes_written
+    held("a norm", 5, 16384)
