@@ -8,7 +8,6 @@ from topsc.dsl.symbolic.sizes import Size, minimum
 
 COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
 MOST_WARPS = 16  # of a program that needs more than 64 registers for each thread
-WARPS_THAT_FILL = 32  # a program of so many is usually alone on its processor
 
 _REGISTERS, _WARPS = 65536, 64  # of a processor
 _TEMPORARIES = 32  # registers of a thread, beside the tiles that it keeps and a quarter as many again

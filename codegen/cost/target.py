@@ -1,6 +1,6 @@
 """The limits of the chip that a plan is made for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,13 @@ class Target:
     branches: int = 16  # the most pieces of one body that a kernel lists; more go in a table
     offset_limit: int = 2**31 - 2**26  # for 32-bit arithmetic, with room for a last tile or step to overshoot
     warps: int | None = None  # a tuned count for every launch, in place of the rule's
+    full_warps: int = 32  # a program of so many is usually alone on its processor
     cache: int = 50 << 20  # bytes of the last cache before DRAM
     buffers: int = 0  # bytes of a processor's shared memory that pipelined loops may fill by asynchronous copies
+
+    def portable(self) -> "Target":
+        """For kernels that must launch on any chip: some have 64 KiB of shared memory, and some 64 threads a warp."""
+        return replace(self, buffers=min(self.buffers, 48 << 10), full_warps=16)
 
 
 TARGETS = {

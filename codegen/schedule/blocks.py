@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from topsc.codegen.cost.model import MOST_WARPS, WARPS_THAT_FILL, exact_chunks, resident_programs
+from topsc.codegen.cost.model import MOST_WARPS, exact_chunks, resident_programs
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.scalars import Apply, Scalar
 from topsc.codegen.schedule.bodies import Body, Dim, Task
@@ -194,7 +194,7 @@ class Tiler:
         if self._chunks:
             return max(4, self._chunks[0])
         if self._is_swept_again:
-            return WARPS_THAT_FILL
+            return self.target.full_warps
         if self.held is not None:
             row, unit = self._row(self.held), self._unit(self.held)
             if self._stacked:

@@ -47,7 +47,7 @@ def write_module(requests: Sequence[VariantRequest], arch: str) -> str:
             if not variant.instance.graph.outputs:
                 served.append(Served(variant, variant.floats, None))
                 continue
-            passes = plan_passes(variant, TARGETS[arch])
+            passes = plan_passes(variant, TARGETS[arch].portable())
             function = write_function(variant, passes, local, kernels)
             passes_text += [function.lines, *kernels.take_new()]
             served.append(Served(variant, passes.floats, function))
