@@ -95,7 +95,8 @@ ELEMENTWISE = {
         in_kernels=("tanh", "tanh_f64"), length=4, is_kept=True, magnifies=True,
     ),
     "erf": _Row(
-        1, "floats", lambda g, y, x: g * _SLOPE_OF_ERF * (-(x * x)).exp(), length=4, is_kept=True, magnifies=True
+        1, "floats", lambda g, y, x: g * _SLOPE_OF_ERF * (-(x * x)).exp(),
+        in_kernels=("erf", None), length=4, is_kept=True, magnifies=True,
     ),
     "sigmoid": _Row(
         1, "floats", lambda g, y, x: g * (1 - y) * y,

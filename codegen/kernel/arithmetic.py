@@ -111,7 +111,7 @@ def applied(builder: FunctionBuilder, value: Apply, args: list[Expr]) -> Expr:
         case "uniform":
             return helper("uniform", x, strong(args[1], source))
         case "quick_exp":
-            return intrinsic("exp", x)
+            return helper(op, x)
     own = ELEMENTWISE[op].in_kernels[source is DType.f64] if op in ELEMENTWISE else None
     operands = [strong(arg, source) for arg in args]
     return helper(own, *operands) if own else intrinsic(op, *operands)

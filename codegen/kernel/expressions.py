@@ -134,8 +134,9 @@ class ExpressionWriter:
         match value:
             case Literal():
                 return self._literal(value)
-            case Position(index):
-                return _as(self.index(index), DType.i64)
+            case Position(index, dtype):
+                made = self.index(index)
+                return made if made.axes and dtype is DType.i32 else _as(made, dtype)
             case Holds(predicate):
                 tests = chain("&", self.tests(predicate))
                 assert tests is not None

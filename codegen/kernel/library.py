@@ -11,17 +11,42 @@ def exp(x):
     root = tl.exp2(scaled)  # of the result, since exp2 gives no subnormals
     return root * tl.where(tl.abs(scaled) < 100, tl.fma(root, lost, root), root)
 
+def quick_exp(x):
+    """As tl.exp, with no test for a subnormal result."""
+    root = tl.exp2(x * 0.7213475)
+    return root * root
+
+def reciprocal(x):
+    """Of a number from 1 up, and 0 past 2^64. A division would also test its range, in three times the steps."""
+    return tl.rsqrt(x * x)
+
+def with_sign(size, x):
+    sign = x.to(tl.int32, bitcast=True) & -0x80000000
+    return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
 def sigmoid(x):
     """Unlike tl.sigmoid, it puts back what is lost in rounding the power of 2."""
-    scaled = x * -1.442695
+    size = lesser(tl.abs(x), 120.0)
+    scaled = size * -1.442695
     e = tl.exp2(scaled)
-    return 1 / (1 + tl.where(tl.abs(scaled) < 127, tl.fma(e, tl.fma(scaled, -0.6931472, -1.0 * x), e), e))
+    e = tl.fma(e, tl.fma(scaled, -0.6931472, -1.0 * size), e)
+    upper = reciprocal(1 + e)
+    return tl.where(x < 0, e * upper, upper)
 
 def tanh(x):
-    """The series near 0, where the closed form cancels."""
+    """A fitted polynomial near 0, where the closed form cancels."""
     s = x * x
-    near = x * tl.fma(s, tl.fma(s, tl.fma(s, tl.fma(s, 62 / 2835, -17 / 315), 2 / 15), -1 / 3), 1.0)
-    return tl.where(s < 0.09, near, 1 - 2 / (tl.exp2(x * 2.88539) + 1))
+    near = tl.fma(s, tl.fma(s, tl.fma(s, tl.fma(s, 0.016437432, -0.052671738), 0.13320725), -0.33332947), 1.0)
+    far = tl.fma(reciprocal(tl.exp2(tl.abs(x) * 2.88539) + 1), -2.0, 1.0)
+    return tl.where(s >= 0.3025, with_sign(far, x), x * near)
+
+def erf(x):
+    """Fitted polynomials: of erf(x) / x near 0, and else of log2(1 - erf(x)). tl.erf picks each coefficient apart."""
+    s, size = x * x, tl.minimum(tl.abs(x), 4.0)
+    near = tl.fma(s, tl.fma(s, tl.fma(s, -0.025250478, 0.11267777), -0.37612128), 1.1283791)
+    far = tl.fma(size, tl.fma(size, tl.fma(size, 0.0003130061, -0.0046902085), 0.033243794), -0.15230376)
+    far = tl.fma(size, tl.fma(size, tl.fma(size, far, -0.91669375), -1.6283283), 4.2589978e-05)
+    return tl.where(s >= 0.16, with_sign(1 - tl.exp2(far), x), x * near)
 
 def tanh_f64(x):
     e = expm1_f64(-2 * tl.abs(x))
@@ -192,15 +217,19 @@ def moments_merge(count, mean, spread, count_b, mean_b, spread_b):
 def finite_or_zero(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0)
 
+def exp_term(x):
+    """A term of a sum that is at least 1, beside which neither a subnormal nor a small term's last bits count."""
+    return tl.exp2(x * 1.4426950408889634)
+
 def sumexp_merge(peak, total, peak_b, total_b):
     """Each total is a sum of exp(x - peak)."""
     top = greater(peak, peak_b)
     shift = finite_or_zero(top)
-    return top, tl.fma(total, tl.exp(peak - shift), total_b * tl.exp(peak_b - shift))
+    return top, tl.fma(total, exp_term(peak - shift), total_b * exp_term(peak_b - shift))
 
 def sumexp_fold(peak, total, axis: tl.constexpr):
     top = max_or_nan(peak, axis)
-    return top, tl.sum(total * tl.exp(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
+    return top, tl.sum(total * exp_term(peak - tl.expand_dims(finite_or_zero(top), axis)), axis)
 '''
 
 _USE = re.compile(r"(?<![.\w])\w+(?=\()|(?<=, )\w+(?=\))")  # a call, or the last argument of one, as in tl.reduce

@@ -5,7 +5,7 @@ Kernels are compiled with contraction off, so the only fused multiply-adds are t
 
 from __future__ import annotations
 
-from topsc.dsl.ir.algebra import constant_under, neg
+from topsc.dsl.ir.algebra import constant_under, div, mul, neg
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Rounding
 from topsc.dsl.ir.rebuilding import rewritten
@@ -37,6 +37,8 @@ def _selected(node: Map, own: Rounding, operands: list[Rounding]) -> Node:
         if node.op == "sub":
             a, c = (neg(a), c) if at else (a, neg(c))
         return Map("fma", (a, b, c), node.dtype)
+    if own is Rounding.RECIPROCAL and is_f32:
+        return mul(node.args[0], div(1, node.args[1]))
     if node.op == "exp" and is_f32 and _is_shifted(node.args[0]):
         return Map("quick_exp", node.args, node.dtype)
     return node

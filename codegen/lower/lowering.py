@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from topsc.codegen.lower.indices import ORIGIN, Choice, Index, Lookup, Place, Predicate, Var, compare, index_of
 from topsc.codegen.lower.ranges import Partition, Ranges, row_major, unroll
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert
+from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.algebra import constant_under
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
@@ -36,6 +37,7 @@ from topsc.dsl.symbolic.sizes import ZERO, Size, minimum
 
 MOST_SELECTS = 16  # a longer concat that cannot be cut is stored
 MOST_UNROLLED = 8
+_NARROW = 1 << 29  # within which an index and each of its terms fit in 32 bits
 
 Request = tuple[Node, Place, Predicate]
 Steps = Generator[Request, Scalar, Scalar]
@@ -138,6 +140,17 @@ class Lowering:
         spans = zip(map(self._ranges.bounds, place), tensor.shape, strict=True)
         return all(span and self.facts.at_most(0, span[0]) and self.facts.at_most(span[1], n) for span, n in spans)
 
+    def _narrowed(self, sides: list[Scalar]) -> list[Scalar]:
+        """The sides of a comparison of positions, such as a causal mask, in 32 bits if they fit."""
+        indices = [index for index in map(_as_index, sides) if index is not None]
+        if len(indices) < len(sides) or not any(index.terms for index in indices):
+            return sides
+        for index in indices:
+            span = None if index.lookups else self._ranges.bounds(index)
+            if not (span and self.facts.at_most(-_NARROW, span[0]) and self.facts.at_most(span[1], _NARROW)):
+                return sides
+        return [Position(index, DType.i32) for index in indices]
+
     def _steps(self, node: Node, place: Place, predicate: Predicate, inside: bool) -> Steps:
         if isinstance(node, Input | Reduce | Scatter) or (node in self.stored and not inside):
             return Load(node, place, () if self._is_safe(node, place, predicate) else predicate, held_as(node))
@@ -150,7 +163,7 @@ class Lowering:
                 values = []
                 for arg in args:
                     values.append((yield arg, place, predicate))
-                return _apply(node, values)
+                return _apply(node, self._narrowed(values) if node.op in COMPARISONS else values)
             case Reshape(x, shape):
                 return (yield x, self._ranges.reshape(place, shape, x.shape), predicate)
             case Permute(x, axes):
@@ -233,6 +246,20 @@ class Lowering:
             tests += (compare("==", phase, wanted),)
         value = yield node.x, replaced(place, node.axis, position), predicate + tests
         return _select(Holds(tests, DType.bool), value, zero) if tests else value
+
+
+def _as_index(value: Scalar) -> Index | None:
+    """A position or a whole number, or one of them moved by such a number."""
+    match value:
+        case Position(index, DType.i64):
+            return index
+        case Literal(Size() | int() as number, DType.i64):
+            return ORIGIN + number
+        case Apply("add" | "sub" as op, (Position(index, DType.i64), Literal(Size() | int() as number, DType.i64))):
+            return index + (number if op == "add" else -number)
+        case Apply("sub", (Position(a, DType.i64), Position(b, DType.i64))):
+            return a + b * -1
+    return None
 
 
 def _between(index: Index, partition: Partition, part: int, parts: range) -> Predicate:

@@ -273,6 +273,7 @@ class Rounding(Enum):
     EXACT = "rounded as in PyTorch"
     FAST = "may be a last bit or two away"
     FUSED = "a product that is not rounded before its only reader, a sum"
+    RECIPROCAL = "a quotient that is a product with its divisor's reciprocal"
 
 
 @dataclass(frozen=True)

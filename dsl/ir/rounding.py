@@ -13,7 +13,7 @@ from dataclasses import replace
 from topsc.dsl.elementwise import COMPARISONS, ops_that
 from topsc.dsl.ir.algebra import constant_under, literal
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Graph, Map, Node, Reduce, Rounding
+from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Reduce, Rounding
 from topsc.dsl.symbolic.host_floats import Formula, Number
 from topsc.dsl.symbolic.sizes import Size
 
@@ -45,12 +45,29 @@ def with_rounding(graph: Graph) -> Graph:
             products = (x for x in node.operands if _op(x) == "mul" and readers[x] == 1 and x not in graph.rounding)
             if (product := next(products, None)) is not None:
                 rounding[product] = Rounding.FUSED
+        elif _op(node) == "div" and node not in exact and _has_shared_reciprocal(node.operands[1]):
+            rounding[node] = Rounding.RECIPROCAL
     return replace(graph, rounding={**rounding, **graph.rounding})
 
 
 def _op(node: Node) -> str:
     """Empty for a node that only moves data."""
     return node.op if isinstance(node, Map | Reduce) else ""
+
+
+def _has_shared_reciprocal(divisor: Node) -> bool:
+    """Whether many elements share it, and its reciprocal cannot overflow: a softmax's total is 1 or more.
+
+    A float parameter counts too, as in PyTorch on a GPU.
+    """
+    if (constant := constant_under(divisor)) is not None:
+        return literal(divisor) is None and not isinstance(constant.value, Size)
+    match divisor:
+        case Broadcast(Reduce("sumexp")):
+            return True
+        case Broadcast(Map("add", (Reduce("sumexp"), Map("sub", (a, b))))):
+            return a is b
+    return False
 
 
 def _under(
