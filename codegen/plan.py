@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from topsc.codegen.analysis.traffic import Cost, cost_of
 from topsc.codegen.emit.printer import Listing, listing
 from topsc.codegen.kernel.ir import Assert, Kernel
 from topsc.codegen.kernel.parameters import KernelParameter
 from topsc.codegen.lower.buffers import Buffer, Placement
 from topsc.codegen.schedule.ir import Schedule, Step
-from topsc.codegen.schedule.traffic import Cost, cost_of
 from topsc.dsl.symbolic.sizes import Size, Values
 
 

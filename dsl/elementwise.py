@@ -23,7 +23,6 @@ class Elementwise:
     | `in_kernels` | the library's functions for f32 and f64, or None where Triton's is right | Triton's, by its name |
     | `pole` | where it is -inf, if the `math` module has it: that works it out on a number | nowhere |
     | `length` | about how many instructions it takes | 1 |
-    | `is_kept` | whether a later stage keeps it in a register, rather than work it out again | no |
     | `edge` | what the last bit of an operand can do: see `dsl/ir/rounding.py` | no harm |
     | `magnifies` | whether a last operand that should cancel to 0 must not be left with a product's last bit | no |
     | `is_nonnegative` | whether its result is never below 0 | no |
@@ -38,7 +37,6 @@ class Elementwise:
     in_kernels: tuple[str | None, str | None] = (None, None)
     pole: float | None = None
     length: int = 1
-    is_kept: bool = False
     edge: Literal["step", "kink", "root"] | None = None
     magnifies: bool = False
     is_nonnegative: bool = False
@@ -69,7 +67,7 @@ ELEMENTWISE = {
     "add": _Row(2, "numbers", lambda g, y, a, b: (g, g), sign="+"),
     "sub": _Row(2, "numbers", lambda g, y, a, b: (g, -g), sign="-"),
     "mul": _Row(2, "numbers", _product, sign="*"),
-    "div": _Row(2, "floats", lambda g, y, a, b: (g.over(b), -(g * y).over(b)), sign="/"),
+    "div": _Row(2, "floats", lambda g, y, a, b: (g.over(b), -(g * y).over(b)), sign="/", length=4),
     # These two round as Python's do.
     "floordiv": _Row(2, "numbers", sign="//", in_torch="floor_divide", edge="step"),
     "mod": _Row(
@@ -82,25 +80,31 @@ ELEMENTWISE = {
     "abs": _Row(1, "numbers", lambda g, y, x: g * x.sign(), edge="kink", is_nonnegative=True),
     "sign": _Row(1, "numbers", edge="step"),
     "floor": _Row(1, "numbers", in_kernels=("floor", None), edge="step"),
-    "exp": _Row(1, "floats", lambda g, y, x: g * y, in_kernels=("exp", None), magnifies=True, is_nonnegative=True),
-    "expm1": _Row(1, "floats", lambda g, y, x: g * (y + 1), in_kernels=("expm1", "expm1_f64"), magnifies=True),
-    "log": _Row(1, "floats", lambda g, y, x: g / x, pole=0, edge="root"),
-    "log1p": _Row(1, "floats", lambda g, y, x: g / (x + 1), in_kernels=("log1p", "log1p"), pole=-1, edge="root"),
+    "exp": _Row(
+        1, "floats", lambda g, y, x: g * y, in_kernels=("exp", None), length=8, magnifies=True, is_nonnegative=True
+    ),
+    "expm1": _Row(
+        1, "floats", lambda g, y, x: g * (y + 1), in_kernels=("expm1", "expm1_f64"), length=18, magnifies=True
+    ),
+    "log": _Row(1, "floats", lambda g, y, x: g / x, length=20, pole=0, edge="root"),
+    "log1p": _Row(
+        1, "floats", lambda g, y, x: g / (x + 1), in_kernels=("log1p", "log1p"), length=30, pole=-1, edge="root"
+    ),
     "sqrt": _Row(1, "floats", lambda g, y, x: g / (y * 2), edge="root", is_nonnegative=True),
     "rsqrt": _Row(1, "floats", lambda g, y, x: g * -0.5 * (y * y * y), edge="root", is_nonnegative=True),
     "sin": _Row(1, "floats", lambda g, y, x: g * x.cos(), length=20, magnifies=True),
     "cos": _Row(1, "floats", lambda g, y, x: -(g * x.sin()), length=20, magnifies=True),
     "tanh": _Row(
         1, "floats", lambda g, y, x: g * (1 - y * y),
-        in_kernels=("tanh", "tanh_f64"), length=4, is_kept=True, magnifies=True,
+        in_kernels=("tanh", "tanh_f64"), length=15, magnifies=True,
     ),
     "erf": _Row(
         1, "floats", lambda g, y, x: g * _SLOPE_OF_ERF * (-(x * x)).exp(),
-        in_kernels=("erf", None), length=4, is_kept=True, magnifies=True,
+        in_kernels=("erf", None), length=17, magnifies=True,
     ),
     "sigmoid": _Row(
         1, "floats", lambda g, y, x: g * (1 - y) * y,
-        in_kernels=("sigmoid", None), is_kept=True, magnifies=True, is_nonnegative=True,
+        in_kernels=("sigmoid", None), length=10, magnifies=True, is_nonnegative=True,
     ),
     **{op: _Row(2, "anything", sign=sign, edge="step") for op, sign in _COMPARISONS.items()},
     "and": _Row(2, "bits", sign="&", in_torch="bitwise_and"),

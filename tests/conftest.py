@@ -72,7 +72,7 @@ def _own_environment(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _verified_schedules():
     from topsc.codegen import planner
-    from topsc.codegen.schedule.verify import verify
+    from topsc.codegen.analysis.verify import verify
 
     def verified(graph, placement, results, facts, target, schedule=planner.schedule):
         made = schedule(graph, placement, results, facts, target)

@@ -1,6 +1,9 @@
-"""Estimates of what a chip does with a schedule. Its figures are an H100's, in proportion to the target's tile."""
+"""Estimates of what a chip does with a schedule. Its rates and latencies are an H100's."""
 
 from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
 
 from topsc.codegen.cost.target import Target
 from topsc.dsl.symbolic.facts import Facts
@@ -9,14 +12,76 @@ from topsc.dsl.symbolic.sizes import Size, minimum
 COLUMNS = 64  # how many neighbouring columns a program takes when it reduces down them
 MOST_WARPS = 16  # of a program that needs more than 64 registers for each thread
 
-_REGISTERS, _WARPS = 65536, 64  # of a processor
-_TEMPORARIES = 32  # registers of a thread, beside the tiles that it keeps and a quarter as many again
-_IN_FLIGHT = 32  # bytes of loads for each element of the target's tile: 32 KiB keep memory busy
-_DEEPEST = 4
+_REGISTERS, _WARPS, _PROGRAMS = 65536, 64, 32  # of a processor
+_RATE = 11.5  # bytes of DRAM's bandwidth for a processor, in a clock
+_HIT = 0.15  # what a byte from the last cache costs, beside one from DRAM
+_SLOTS = 3  # instructions of a warp that a processor issues in a clock: of its 4, what stalls leave
+_LATENCY, _CACHED, _SHUFFLE, _BARRIER = 1200, 200, 24, 40  # clocks
+_ENOUGH, _STARVED = 26 << 10, 16 << 10  # bytes of loads in flight on a processor
+_LONG = 2000  # instructions of a thread, beyond which a kernel is slow to compile and to fetch
 _FLOPS_FOR_A_BYTE = 5  # a processor has 11 instruction slots for each byte that it moves, and a flop takes about 2
 _LAUNCH_BYTES = 6 << 20  # what the chip moves in the time that a launch takes
 _PROCESSORS_THAT_FILL = 1 / 3  # of all, since each can draw about three times its share of the bandwidth
-_MOST_CHUNKS = 7
+
+
+@dataclass
+class Turn:
+    """A program's work on one tile, which it does `count` times, with `depth` of them under way at once.
+
+    Bytes are the program's, and instructions a thread's. Weights come from the cache, and reloaded data may.
+    `room` is what all its loads take, with the lanes that are masked off.
+    """
+
+    count: int = 1
+    depth: int = 1
+    room: int = 0
+    loaded: float = 0
+    reloaded: float = 0
+    weights: int = 0
+    stored: int = 0
+    instructions: int = 0
+    waits: float = 0
+    cached_waits: float = 0
+    shuffles: int = 0
+    barriers: int = 0
+
+    def clocks(self, warps: int) -> float:
+        """For a program that is alone on its processor, whose four schedulers each take a warp at a time."""
+        busy = self.instructions * max(1, warps / 4) + self.shuffles * _SHUFFLE + self.barriers * _BARRIER
+        whole = busy + self.waits * _LATENCY + self.cached_waits * _CACHED
+        return whole if self.depth == 1 else max(busy + 2 * _BARRIER, whole / (self.depth - 1))
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a program asks of a processor, to take so many `rows`. `registers` are a thread's."""
+
+    warps: int
+    registers: int
+    rows: int
+    turns: tuple[Turn, ...]
+    chunks: int
+
+    @property
+    def buffers(self) -> int:
+        """The bytes of shared memory that its pipelines fill."""
+        return max((turn.depth - 1) * turn.room for turn in self.turns)
+
+    @property
+    def most_registers(self) -> int:
+        return min(255, _REGISTERS // (32 * self.warps))
+
+    @property
+    def fits(self) -> bool:
+        return self.registers <= self.most_registers
+
+    @property
+    def penalty(self) -> float:
+        """A factor for spills and long code. Among equals, it favours few registers, few chunks and no pipeline."""
+        spilled = max(0, self.registers / self.most_registers - 1)
+        long = max(0, sum(turn.instructions for turn in self.turns) - _LONG) / (5 * _LONG)
+        plainness = self.registers / 1200 + self.chunks / 200 + max(turn.depth for turn in self.turns) / 80
+        return 1 + (spilled > 0) + 8 * spilled + long + plainness
 
 
 def suits_one_program(rows: Size, length: Size, neighbours: Size, facts: Facts, target: Target) -> bool:
@@ -28,44 +93,50 @@ def suits_one_program(rows: Size, length: Size, neighbours: Size, facts: Facts, 
     return facts.at_most(length * taken, 4 * target.row) or facts.at_most(taken * target.processors, rows)
 
 
+def holds_totals(length: Size, itemsize: int, facts: Facts, target: Target) -> bool:
+    """Whether a program can keep totals of so many bytes for each element of a long row, which it then reads twice."""
+    return facts.at_most(length * max(8, itemsize), 16 * target.row) and facts.divides(16, length)
+
+
 def has_too_many_segments(count: int, target: Target) -> bool:
     """Whether a row in so many parts is split among programs, since one body would grow too long."""
     return count > target.branches
 
 
-def resident_programs(warps: int, live: int, target: Target) -> int:
-    """How many programs a processor holds at once, if each keeps `live` values in registers."""
-    registers = live * 5 // 4 * Target.tile // target.tile + 32 * warps * _TEMPORARIES
-    return max(1, min(_WARPS // warps, _REGISTERS // registers))
+def resident_programs(demand: Demand, target: Target) -> int:
+    """How many a processor holds at once. A thread's registers are dealt out in eights."""
+    registers = 32 * demand.warps * -(-min(demand.registers, demand.most_registers) // 8) * 8
+    by_buffers = target.buffers // demand.buffers if demand.buffers else _PROGRAMS
+    return max(1, min(_WARPS // demand.warps, _REGISTERS // registers, by_buffers, _PROGRAMS))
 
 
-def pipeline_depth(turn: int, resident: int, reduces: bool, target: Target) -> int:
-    """How many turns of a loop are under way at once, if each loads `turn` bytes, and perhaps `reduces` a row.
+def clocks_for_each_row(demand: Demand, resident: int, target: Target) -> float:
+    """A processor's, when there are rows enough to keep the chip busy.
 
-    A plain loop has its loads in flight only while it waits for them. That is most of the time where several programs
-    take turns at little arithmetic, and least where the warps of a lone program all meet at a reduction's barriers.
+    A turn takes as long as its bytes or its instructions do. With too few loads in flight, bytes come more slowly.
     """
-    wanted, asked = _IN_FLIGHT * target.tile, turn * resident
-    waiting = 1 / 4 if reduces and resident == 1 else 1 if resident >= 4 and not reduces else 1 / 2
-    if not asked or asked * waiting >= 3 / 4 * wanted:
-        return 1
-    return 1 + min(max(2, -(-wanted // asked)), _DEEPEST - 1, target.buffers // asked)
+    # ptxas may need fewer registers than was thought, and more programs then share the cache.
+    crowd = min(2 * resident, resident_programs(replace(demand, registers=1), target))
+    between = target.processors * crowd * sum(turn.count * turn.loaded for turn in demand.turns)
+    clocks = 0.0
+    for turn in demand.turns:
+        alone, issue = turn.clocks(demand.warps), turn.instructions * demand.warps / _SLOTS
+        cached = turn.reloaded + turn.weights * (turn.depth > 1)  # a plain load of a weight stops at the first cache
+        memory = (turn.loaded + turn.stored + missed(between, target) * turn.reloaded + _HIT * cached) / _RATE
+        if loads := turn.loaded + turn.reloaded:
+            flight = resident * max(loads, (loads + turn.stored) / 2) * _LATENCY / alone
+            memory *= max(1, math.sqrt(_ENOUGH / flight), _STARVED / flight)
+        bounds = memory, issue, alone / resident
+        clocks += turn.count * (max(bounds) + sum(bounds) / 16)  # they never overlap in full
+    return clocks * demand.penalty / demand.rows
 
 
-def exact_chunks(length: int, per_warp: int, registers: int) -> tuple[int, int] | None:
-    """The warps that share a row, and in how many chunks they take it, if that beats one block of a power of two.
-
-    Padding takes registers, and so programs off the processor. A row that one warp takes alone needs no barrier.
-    A thread keeps `registers` for each chunk.
-    """
-    options = []
-    for warps in (1, 2, 4, 8, MOST_WARPS):
-        count = -(-length // (warps * per_warp))
-        if count <= _MOST_CHUNKS and count * registers <= (112 if warps < MOST_WARPS else 80):
-            is_alone = warps == 1 and count <= 5
-            if count > 1 and (is_alone or count.bit_count() > 1):
-                options.append((warps * count, not is_alone, count, warps))
-    return (min(options)[3], min(options)[2]) if options else None
+def clocks_alone(demand: Demand, rows: float) -> float:
+    """For a launch with so few rows for each processor that it takes as long as one program does."""
+    serial = sum(turn.count * turn.clocks(demand.warps) for turn in demand.turns)
+    issue = math.ceil(rows / demand.rows) * sum(t.count * t.instructions for t in demand.turns) * demand.warps / _SLOTS
+    fetch = max(rows, demand.rows) / demand.rows * sum(turn.count * turn.loaded for turn in demand.turns) / (4 * _RATE)
+    return (max(serial, issue) + fetch) * demand.penalty
 
 
 def missed(between: float, target: Target) -> float:

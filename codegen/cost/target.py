@@ -15,6 +15,7 @@ class Target:
     branches: int = 16  # the most pieces of one body that a kernel lists; more go in a table
     offset_limit: int = 2**31 - 2**26  # for 32-bit arithmetic, with room for a last tile or step to overshoot
     warps: int | None = None  # a tuned count for every launch, in place of the rule's
+    choice: int = 0  # which tiling a body gets, in the cost model's order: tuning and tests try those after the first
     full_warps: int = 32  # a program of so many is usually alone on its processor
     cache: int = 50 << 20  # bytes of the last cache before DRAM
     buffers: int = 0  # bytes of a processor's shared memory that pipelined loops may fill by asynchronous copies

@@ -150,6 +150,8 @@ def _atom(x: Expr) -> str:
             return f"tl.{x.attribute}({_items(x.args)})"
         case "keep_nan":
             return "propagate_nan=tl.PropagateNan.ALL"
+        case "eviction":
+            return f'eviction_policy="{x.attribute}"'
         case "call":
             return f"{text(x.args[0])}({_items(x.args[1:])})"
     raise NotImplementedError(x.op)

@@ -89,10 +89,10 @@ class ExpressionWriter:
     def prefetch(self, roots: list[Scalar]) -> None:
         """Issues the loads that can be made now, so that they are in flight together."""
         waiting: set[Scalar] = set()
-        for value in () if self.loops.tiling.lean else ordered(roots):
+        for value in ordered(roots):
             if (isinstance(value, Total) and not self._known(value)) or not waiting.isdisjoint(value.operands):
                 waiting.add(value)
-            elif isinstance(value, Read) and self.loops.reaches(value.vars):
+            elif isinstance(value, Read) and self.loops.reaches(value.vars) and not self.loops.tiling.is_late(value):
                 self.value(self.widening.get(value, value))
 
     def _known(self, value: Scalar) -> Expr:
@@ -146,7 +146,7 @@ class ExpressionWriter:
             case Read():
                 return self._read(value)
             case Phase(read, which):
-                return self.builder.find(("phase", read, which))
+                return self.builder.find(self.loops.key(("phase", read, which), read.vars))
         raise AssertionError(f"{value} is used before it is reduced")
 
     def _literal(self, value: Literal) -> Expr:
@@ -253,8 +253,10 @@ class ExpressionWriter:
     def _read(self, read: Read) -> Expr:
         def load(*more: Expr) -> Expr:
             pointers, mask = self.locate(read, list(more), [], self.loops.axes(self.loops.tiling.repeats(read)))
-            loaded = tiles.load(self.formals.pointer(read.slot).attribute, pointers, *filter(None, [mask]))
-            return replace(loaded, depth=self.builder.depth) if self.loops.tiling.lean else loaded
+            policy = self.loops.tiling.eviction(read, self.loops.stage)
+            options = filter(None, [mask, Expr("eviction", (), policy) if policy else None])
+            loaded = tiles.load(self.formals.pointer(read.slot).attribute, pointers, *options)
+            return replace(loaded, depth=self.builder.depth) if self.loops.tiling.is_late(read) else loaded
 
         if read.interleave == 1:
             return load()
@@ -279,7 +281,7 @@ class ExpressionWriter:
                 parts = [even[0], odd[0], even[1], odd[1]]
             parts = [self.builder.define(part.attribute, permuted(part, tuple(sorted(axes)))) for part in parts]
         for which, part in enumerate(parts):
-            self.builder.keep(("phase", read, which), part)
+            self.builder.keep(self.loops.key(("phase", read, which), read.vars), part)
         return whole
 
     def store(
@@ -288,7 +290,7 @@ class ExpressionWriter:
         """The stores of these values, of which an interleaving has several."""
         values = [strong(value, write.dtype) for value in values]
         if (lane := self._interleaved(write)) is not None:
-            tile = self.loops.axes(self.loops.dims_of(write.address.vars))
+            tile = self.loops.axes(self.body.dims_of(write.address.vars))
             axes = tuple(sorted(tile, key=lambda axis: axis == self.loops.axis(lane[0])))
             full = [permuted(widened(value, tile), axes) for value in values]
             if write.interleave == 4:

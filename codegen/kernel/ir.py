@@ -28,7 +28,8 @@ class Expr:
     | `neg`, `not` | the operand | |
     | `expand` | a tile | for each axis of the result, whether the tile has it |
     | `cast` | a value and a type | |
-    | `load` | pointers, and perhaps a mask and a default | the parameter that the pointers start from |
+    | `load` | pointers, and perhaps a mask and an eviction | the parameter that the pointers start from |
+    | `eviction` | | Triton's name for the policy |
     | `intrinsic` | the operands | its name in Triton's language |
     | `keep_nan` | | none: it is the last operand of a `maximum` or `minimum` that keeps NaN |
     | `function`, `call` | for a call, the function and its operands | for a function, its name in the library |

@@ -17,13 +17,13 @@ from topsc.dsl.ir.dtypes import DType
 
 
 class LoopWriter:
-    """`part` is which of the programs that share a loop this one is, and `chunk` which of the row's is at hand."""
+    """`part` is which of the programs that share a loop this one is. `chunk` and `stage` are those at hand."""
 
     def __init__(self, builder: FunctionBuilder, formals: Formals) -> None:
         self.builder, self.tiling, self.formals = builder, formals.group.tiling, formals
         self.dims = self.tiling.body.dims
         self.part: Expr | None = None
-        self.chunk = 0
+        self.chunk = self.stage = 0
         use = formals.group.uses[0]
         for dim in self.dims:
             default = "col" if dim.lane else "row" if dim.outer else "step"
@@ -31,16 +31,21 @@ class LoopWriter:
                 formals.labels[var] = loop_name(use, var, letter if len(dim.vars) > 1 else default)
             formals.labels[dim] = default if len(dim.vars) > 1 else formals.labels[dim.vars[0]]
 
-    def chunks(self, sweep: Sweep | None = None) -> Iterator[None]:
-        """Has each of the row's chunks at hand in turn; for an empty sweep, only the first."""
-        for self.chunk in range(1 if sweep == () else self.tiling.chunks):  # noqa: B020
+    def chunks(self, among: range) -> Iterator[None]:
+        """Has each of these chunks at hand in turn."""
+        for self.chunk in among:
             yield
         self.chunk = 0
 
     def key(self, thing: Hashable, variables: Iterable[Var]) -> Hashable:
-        """What the builder keeps a thing under. One that varies along the row has a value for each chunk."""
-        is_apart = self.chunk and not all(dim.outer for dim in self.dims_of(variables))
-        return (thing, self.chunk) if is_apart else thing
+        """What the builder keeps a thing under.
+
+        One that varies along the row has a value for each chunk, and for each stage that reads the row anew.
+        """
+        copy = self.chunk, self.stage * self.tiling.rereads
+        return (
+            (thing, copy) if any(copy) and not all(dim.outer for dim in self.tiling.body.dims_of(variables)) else thing
+        )
 
     def axis(self, dim: Dim, interleave: int = 1) -> TileAxis:
         """An interleaving comes after all other axes, where a reshape can take it apart."""
@@ -160,10 +165,6 @@ class LoopWriter:
         mask = chain("&", [*lives, *more])
         return mask and self.builder.define("wanted" if more else "live", mask)
 
-    def dims_of(self, variables: Iterable[Var]) -> Sweep:
-        variables = set(variables)
-        return tuple(dim for dim in self.dims if not variables.isdisjoint(dim.vars))
-
     def reaches(self, variables: Iterable[Var]) -> bool:
         """Whether the loops over these variables are open."""
-        return all(dim in self.tiling.one_block or self.block(dim) for dim in self.dims_of(variables))
+        return all(dim in self.tiling.one_block or self.block(dim) for dim in self.tiling.body.dims_of(variables))

@@ -52,9 +52,10 @@ class _StageWriter:
             if self.tiling.shared:
                 stages = 1 if any(map(self.tiling.loops, self.body.sweeps)) else self.tiling.depth
                 stack.enter_context(self.loops.loop(self.tiling.shared, shared=True, stages=stages))
-            for _ in self.loops.chunks():
+            for _ in self.loops.chunks(range(0 if self.tiling.rereads else self.tiling.chunks)):
                 self.expressions.prefetch([value for task in tasks for _, value in task.terms])
             for stage in sorted({task.stage for task in tasks}):
+                self.loops.stage = stage
                 now = [number for number, task in enumerate(tasks) if task.stage == stage]
                 for sweep in dict.fromkeys(sweep for number in now for sweep, _ in tasks[number].terms):
                     self._sweep(sweep, [n for n in now if any(own == sweep for own, _ in tasks[n].terms)])
@@ -74,14 +75,17 @@ class _StageWriter:
                     self.loops.loop(loop, shared, backwards, self.tiling.depth if loop is loops[-1] else 1)
                 )
             values = {n: [value for own, value in tasks[n].terms if own == sweep] for n in numbers}
-            for _ in self.loops.chunks(sweep):
+            chunks = range(self.tiling.chunks if sweep else 1)
+            for _ in self.loops.chunks(chunks):
                 self.expressions.prefetch([value for each in values.values() for value in each])
             for number in numbers:
                 if tasks[number].reduces:
-                    self._reduce(number, sweep, values[number])
+                    is_summed = tasks[number].reduced.issuperset(sweep)  # else each chunk has totals of its own
+                    for among in [chunks] if is_summed else [range(at, at + 1) for at in chunks]:
+                        self._reduce(number, sweep, values[number], among)
                     continue
                 once = [infix(self.loops.part, "==", 0)] if self.body.spread and self.loops.part and not shared else []
-                for _ in self.loops.chunks(sweep):
+                for _ in self.loops.chunks(chunks):
                     self._store(number, values[number], once)
 
     def _store(self, number: int, values: list[Scalar], tests: list[Expr]) -> None:
@@ -100,7 +104,7 @@ class _StageWriter:
         stem = self.expressions.stems.get(task.terms[0][1])
         return self.origins[number].name or (f"{stem}_{task.op}" if stem else f"row_{task.op}")
 
-    def _reduce(self, number: int, sweep: Sweep, terms: list[Scalar]) -> None:
+    def _reduce(self, number: int, sweep: Sweep, terms: list[Scalar], chunks: range) -> None:
         """Takes one sweep's values into a reduction: across loops first, lane by lane, and then across the tile."""
         builder, task = self.builder, self.body.tasks[number]
         is_column = task.kind == "column"
@@ -108,7 +112,7 @@ class _StageWriter:
         running = [loop for loop in self.tiling.loops(sweep) if task.reduced.issuperset(loop)]
         depth = builder.depth - len(running) - (is_column and bool(self.tiling.shared))
         values: list[Expr] = []
-        for _ in self.loops.chunks(sweep):
+        for _ in self.loops.chunks(chunks):
             tiles = [self.expressions.value(term) for term in terms]
             reducer, live = self._reducer(number), self.loops.mask(reduced)
             values += [reducer.masked(tile, live) for tile in (tiles if task.op in STATES else [reducer.merged(tiles)])]
@@ -119,7 +123,8 @@ class _StageWriter:
         def finish(state: State) -> None:
             folded = reducer.fold(state, reduced)
             if is_column:
-                self._store_partials(number, reducer.stored(folded))
+                for _ in self.loops.chunks(chunks[:1]):
+                    self._store_partials(number, reducer.stored(folded))
             else:
                 self.states.setdefault(number, []).append(folded)
 

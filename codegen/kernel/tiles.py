@@ -84,8 +84,8 @@ def helper(function: str, *operands: Expr) -> Expr:
     return elementwise("call", (Expr("function", (), function), *operands))
 
 
-def load(tensor: str, pointers: Expr, *mask_and_default: Expr) -> Expr:
-    return elementwise("load", (pointers, *mask_and_default), tensor)
+def load(tensor: str, pointers: Expr, *options: Expr) -> Expr:
+    return elementwise("load", (pointers, *options), tensor)
 
 
 def filled(axes: TileAxes, value: Expr, dtype: DType) -> Expr:

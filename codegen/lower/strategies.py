@@ -78,10 +78,11 @@ def _is_long_row(node: Node, target: Target) -> bool:
     )
 
 
-def _stays_in_registers(node: Reduce, facts: Facts, target: Target) -> bool:
+def _stays_in_registers(node: Reduce, is_reused: bool, facts: Facts, target: Target) -> bool:
     count = product(node.x.shape[axis] for axis in node.axes)
     neighbours = product(node.shape[node.axes[-1] :]) if node.axes else ONE
-    longest = target.row * (4 if node.op == "sumexp" else 2)  # a softmax keeps only its row, and a norm weights too
+    # A softmax keeps only its row, and a norm weights too. A row that is not needed again is better swept once.
+    longest = target.row * (1 if not is_reused else 4 if node.op == "sumexp" else 2)
     return facts.at_most(count, longest) and suits_one_program(product(node.shape), count, neighbours, facts, target)
 
 
@@ -105,7 +106,7 @@ def choose_strategies(graph: Graph, facts: Facts, target: Target, deterministic:
         if isinstance(current, Reduce):
             count = product(current.x.shape[axis] for axis in current.axes)
             if current.op not in _PAIRWISE:
-                if scattered.isdisjoint(node.operands) and _stays_in_registers(current, facts, target):
+                if scattered.isdisjoint(node.operands) and _stays_in_registers(current, node in reused, facts, target):
                     current = _two_stages(current)
             elif node not in reused and 0 < (count.constant or 0) <= MOST_TERMS:
                 current = _written_out(current)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal as Only
@@ -123,20 +124,58 @@ class Body:
         return list(dict.fromkeys(sweep for task in self.tasks for sweep, _ in task.terms if sweep))
 
     @cached_property
+    def reductions(self) -> list[Task]:
+        return [task for task in self.tasks if task.reduces]
+
+    @cached_property
+    def reduced_sweeps(self) -> list[Sweep]:
+        return list(dict.fromkeys(sweep for task in self.reductions for sweep, _ in task.terms if sweep))
+
+    @cached_property
+    def reduces_a_lane(self) -> bool:
+        return any(dim.lane for sweep in self.reduced_sweeps for dim in sweep)
+
+    @cached_property
+    def outer_lanes(self) -> list[Dim]:
+        return [dim for dim in self.dims if dim.outer and dim.lane]
+
+    @cached_property
+    def itemsize(self) -> int:
+        """The least among the data."""
+        return min((access.dtype.itemsize for access in self.data), default=4)
+
+    @cached_property
+    def stages_of(self) -> dict[Read, list[int]]:
+        """The stages that need each load, in order."""
+        found: dict[Read, list[int]] = {}
+        for stage in sorted({task.stage for task in self.tasks}):
+            for value in ordered(value for task in self.tasks if task.stage == stage for _, value in task.terms):
+                if isinstance(value, Read):
+                    found.setdefault(value, []).append(stage)
+        return found
+
+    @cached_property
     def data(self) -> list[Access]:
         """The accesses that move most of the bytes: not weights, per-row values or partial results."""
         outer = {dim for dim in self.dims if dim.outer}
-        has_rows = any(sweep for task in self.tasks if task.reduces for sweep, _ in task.terms)
-        has_rows |= any(set(self.spanned(read)) > outer for read in self.reads)
+        has_rows = bool(self.reduced_sweeps) or any(set(self.spanned(read)) > outer for read in self.reads)
         stores = [task.write for task in self.tasks if task.write and not task.reduces]
         accesses: list[Access] = [*self.reads, *stores]
         spans = ((access, set(self.spanned(access))) for access in accesses)
         spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_splits, dims))))
         return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
 
+    def is_weight(self, read: Read) -> bool:
+        """Whether it varies along a tile, but not with all its dims."""
+        return read not in self.data and any(dim.lane or not dim.outer for dim in self.dims_of(read.vars))
+
     def counts_splits(self, dim: Dim | None) -> bool:
         """Whether a dim runs over partial results, whose number changes with every size."""
         return self.finishing and any(dim in task.reduced for task in self.tasks)
+
+    def dims_of(self, variables: Iterable[Var]) -> Sweep:
+        variables = set(variables)
+        return tuple(dim for dim in self.dims if not variables.isdisjoint(dim.vars))
 
     def spanned(self, access: Access) -> Sweep:
         """The dims of which an access depends on every variable."""

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
-from topsc.codegen.cost.model import COLUMNS, has_too_many_segments, suits_one_program
+from topsc.codegen.cost.model import COLUMNS, has_too_many_segments, holds_totals, suits_one_program
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.indices import Place, Var
+from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.materialize import MOST_STEPS
 from topsc.codegen.lower.memory import Footprint
 from topsc.codegen.lower.pieces import Cutter, Piece, Segment, major, volume
@@ -233,7 +234,11 @@ class Fuser:
         gone = [var for var in segment.axes if var not in anchor]
         if not kept or self.facts.at_most(volume(kept + gone), self.target.row):
             return True
-        return bool(gone) and self.facts.at_most(COLUMNS, volume(gone))
+        if gone:
+            return self.facts.at_most(COLUMNS, volume(gone))
+        totals = [piece, *(member.piece for member in host.nest.members if member.partials)]
+        itemsize = sum(held_as(each.target).itemsize for each in totals)
+        return len(kept) == 1 and holds_totals(volume(kept), itemsize, self.facts, self.target)
 
     def _can_spread(self, nest: LoopNest) -> bool:
         if any(member.partials for member in nest.members):

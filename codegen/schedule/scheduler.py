@@ -13,8 +13,8 @@ from topsc.codegen.lower.pieces import Cutter, Piece, copying, reducing, scatter
 from topsc.codegen.lower.refinement import refine
 from topsc.codegen.lower.strategies import broadcast_back
 from topsc.codegen.schedule.alignment import align
-from topsc.codegen.schedule.blocks import Tiler
 from topsc.codegen.schedule.bodies import Body
+from topsc.codegen.schedule.candidates import Tiler
 from topsc.codegen.schedule.fusion import Fuser, LoopNest, Partials
 from topsc.codegen.schedule.ir import Arguments, Group, Schedule, Step
 from topsc.codegen.schedule.partials import finishing, lay_out

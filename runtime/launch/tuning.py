@@ -29,7 +29,7 @@ class Tuned:
 
     tile: int = Target.tile
     warps: int | None = Target.warps
-    pipelines: bool = True
+    choice: int = Target.choice
 
 
 class Choices:
@@ -44,11 +44,7 @@ class Choices:
         choice = _trial
         if choice is None and self.by_magnitude and (found := self.by_magnitude.get(_magnitude(self.graph, values))):
             choice = Tuned(**found)
-        if choice is None:
-            return self.target
-        return replace(
-            self.target, tile=choice.tile, warps=choice.warps, buffers=self.target.buffers * choice.pipelines
-        )
+        return self.target if choice is None else replace(self.target, **vars(choice))
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import topsc
+from topsc.codegen.analysis.verify import RULES, BadSchedule, verify
 from topsc.codegen.lower.indices import index_of
 from topsc.codegen.schedule.ir import Alignment
-from topsc.codegen.schedule.verify import RULES, BadSchedule, verify
 
 OPS = topsc.loads("""
 op norm(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }

@@ -1,4 +1,4 @@
-"""`topsc bench --tune`: tries a few block sizes and warp counts, and keeps the fastest for each pass."""
+"""`topsc bench --tune`: tries the cost model's next choices, and other tiles and warps, and keeps the fastest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from topsc.runtime.launch.kernels import TritonKernel
 from topsc.runtime.launch.tuning import Tuned
 
 RULE = Tuned()
-CHOICES = [Tuned(*choice) for choice in product((512, 1024, 2048, 4096), (None, 4, 8, 16), (True, False))]
+CHOICES = [Tuned(choice=place) for place in range(1, 12)]
+CHOICES += [Tuned(tile, warps) for tile, warps in product((512, 1024, 2048, 4096), (None, 4, 8, 16))]
 _GAIN = 1.02  # less may be noise, and then the rule stands
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from topsc.codegen import plan
+from topsc.codegen.analysis.estimates import Estimate, estimate
+from topsc.codegen.analysis.traffic import Cost
 from topsc.codegen.cost.target import TARGETS, Target
-from topsc.codegen.schedule.estimates import Estimate, estimate
-from topsc.codegen.schedule.traffic import Cost
 from topsc.dsl.check.spec import Spec
 from topsc.dsl.ir.graph import Graph
 from topsc.dsl.symbolic.sizes import Values

@@ -75,7 +75,7 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
 
 
 def _schedules(example: calls.Example, options: argparse.Namespace) -> list[str]:
-    from topsc.codegen.schedule.printer import schedule_text
+    from topsc.codegen.analysis.printer import schedule_text
 
     found = chips.inspect(example, options.arch)
     parts = [printable(f"# {example}, for {options.arch}")]

@@ -123,8 +123,8 @@ def for_other_tools(body: Statements) -> Statements:
         match x:
             case Expr(op, (a, b)) if op in ir.LOGICAL:
                 return replace(x, args=(beside(a, b), beside(b, a)))
-            case Expr("load", (pointers, mask)):
-                return replace(x, args=(pointers, beside(mask, pointers)))
+            case Expr("load", (pointers, mask, *options)):
+                return replace(x, args=(pointers, beside(mask, pointers), *options))
         return x
 
     def in_statement(statement: Statement) -> Statement:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from topsc.codegen.analysis.census import Census, Visit
 from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.scalars import Apply, Load, Scalar, ordered
-from topsc.codegen.schedule.census import Census, Visit
 from topsc.codegen.schedule.ir import Arguments, Step
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import Values, product

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from topsc.codegen.analysis.census import Census
+from topsc.codegen.analysis.traffic import cost_of
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.scalars import ordered
 from topsc.codegen.schedule.bodies import Access, Dim, Read, Sweep, Task
-from topsc.codegen.schedule.census import Census
 from topsc.codegen.schedule.ir import PARTS, Group, Schedule
-from topsc.codegen.schedule.traffic import cost_of
 from topsc.dsl.symbolic.sizes import Size, Values, total
 
 _MOST_SHOWN = 6  # of the things in a list
@@ -57,6 +57,7 @@ class _GroupText:
         yield (
             f"{group.makes}: {_counted(len(group.uses), 'use')} of a body, {programs}"
             + f", pipelined {self.tiling.depth} deep" * (self.tiling.depth > 1)
+            + (", reading its row in each stage" if self.tiling.rereads else ", loading late" * self.tiling.lean)
         )
         yield from (f"  {self._dim(dim)}" for dim in group.body.dims)
         for number, task in sorted(enumerate(group.body.tasks), key=lambda pair: pair[1].stage):

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from topsc.codegen.analysis.census import Census
+from topsc.codegen.analysis.traffic import Cost, visits_of
 from topsc.codegen.cost import model
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.scalars import ordered
 from topsc.codegen.schedule.bodies import Read
-from topsc.codegen.schedule.census import Census
 from topsc.codegen.schedule.ir import Arguments, Group, Step
-from topsc.codegen.schedule.traffic import Cost, visits_of
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import Values, total
 from topsc.grammar.source import Span

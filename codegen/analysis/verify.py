@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
+from topsc.codegen.analysis.census import Census, Visit
 from topsc.codegen.lower.buffers import Buffer, address_name
 from topsc.codegen.lower.pieces import Piece
 from topsc.codegen.lower.scalars import ordered
 from topsc.codegen.schedule.bodies import Total
-from topsc.codegen.schedule.census import Census, Visit
 from topsc.codegen.schedule.ir import STATES, Arguments, Group, Schedule, Step
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import Values, product
