@@ -83,6 +83,7 @@ def main() -> None:
         for step, losses in enumerate(zip(*runs, strict=True), 1):
             if dist.get_rank() == 0 and (step <= 5 or step % 20 == 0 or step == options.steps):
                 print(f"{step:4}", *(f"{loss:9.6f}" for loss in losses), flush=True)
+    dist.barrier()  # so that no thread of gloo's is still letting go of a tensor when Python ends
     dist.destroy_process_group()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
-from topsc.runtime.host.tensors import alignments, fingerprint
+from topsc.runtime.host.tensors import are_aligned, fingerprint
 
 Value = TypeVar("Value")
 
@@ -22,19 +22,17 @@ class CallCache(Generic[Value]):
     """
 
     def __init__(self, limit: int) -> None:
-        self._all: Bounded[tuple[Hashable, ...], tuple[Callable[..., bool], list[int], Value]] = Bounded(limit)
-        self._latest: Bounded[Hashable, tuple[Callable[..., bool], list[int], Value]] = Bounded(limit)
+        self._all: Bounded[tuple[Hashable, ...], tuple[Callable[..., bool] | None, Value]] = Bounded(limit)
+        self._latest: Bounded[Hashable, tuple[Callable[..., bool] | None, Value]] = Bounded(limit)
 
     def find(self, key: Hashable, tensors: Sequence[Tensor]) -> Value | None:
         """The key must fix the number of tensors. It raises for most tensors that have no plain memory."""
         entry = self._latest.get(key)
-        if entry is None or not entry[0](*tensors) or entry[1] != alignments(tensors):
-            entry = self._all.get((key, *map(fingerprint, tensors)))
-            if entry is None:
-                return None
-            self._latest.keep(key, entry)
-        return entry[2]
+        if entry and entry[0] and entry[0](*tensors) and are_aligned(tensors):
+            return entry[1]
+        entry = self._all.get((key, *map(fingerprint, tensors)))
+        return None if entry is None else self._latest.keep(key, entry)[1]
 
     def keep(self, key: Hashable, tensors: Sequence[Tensor], value: Value) -> None:
-        entry = private.likeness(tensors), alignments(tensors), value
+        entry = private.likeness(tensors) if are_aligned(tensors) else None, value
         self._latest.keep(key, self._all.keep((key, *map(fingerprint, tensors)), entry))

@@ -13,8 +13,6 @@ from topsc.runtime.host import private
 Strided = tuple[int, tuple[int, ...], tuple[int, ...], int]
 """A view: a number for its base, its shape, its strides and its offset."""
 
-_address = Tensor.data_ptr
-
 
 def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     """All that a prepared call assumes of a tensor. It raises for most tensors that have no plain memory."""
@@ -31,9 +29,13 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     )
 
 
-def alignments(tensors: Sequence[Tensor]) -> list[int]:
-    """The part of their fingerprints that `private.likeness` does not look at."""
-    return [address & 15 if address else -1 for address in map(_address, tensors)]
+def are_aligned(tensors: Sequence[Tensor]) -> bool:
+    """Whether each has memory, on a 16-byte boundary: the part of a fingerprint that `private.likeness` leaves out."""
+    for tensor in tensors:
+        address = tensor.data_ptr()
+        if address & 15 or not address:
+            return False
+    return True
 
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:

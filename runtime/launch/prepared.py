@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import starmap
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
 from topsc.codegen.lower.buffers import Buffer, View
-from topsc.codegen.plan import Launch, Plan
+from topsc.codegen.plan import Plan
 from topsc.dsl.ir.graph import Graph
-from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
-from topsc.grammar.errors import ShapeError
-from topsc.runtime.host import private
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.host.tensors import Strided, overlapping
 from topsc.runtime.launch.evaluate import evaluate
-from topsc.runtime.launch.kernels import TritonKernel
-from topsc.runtime.launch.machines import Machine, on_device
-from topsc.runtime.launch.tables import DeviceTable
 
 Floats = Sequence[float]
 """The values of a call's float parameters, in order. They travel apart from its sizes, so no cache is keyed on them."""
-
-_INT32 = range(-(2**31), 2**31)
-_STREAM = 3  # its place among the launcher's arguments
 
 
 class PreparedCall:
@@ -120,104 +108,3 @@ class Evaluated(PreparedCall):
             for slot, result in zip(self.stored, results, strict=True):
                 buffers[slot].copy_(result)
         return self.collect(buffers)
-
-
-class Launched(PreparedCall):
-    """The triton and interpret backends."""
-
-    def __init__(
-        self, plan: Plan, values: Values, device: torch.device, machine: Machine, names: Sequence[str]
-    ) -> None:
-        super().__init__(plan, values, device)
-        self.machine, self.empty = machine, private.allocator(device)
-        self.steps = [PreparedLaunch(launch, self, names) for launch in plan.launches if self.size(launch.programs)]
-
-    def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
-        machine = self.machine
-        if machine.current_device() != machine.index:
-            return on_device(machine, self, tensors, floats)
-        buffers = [*tensors, *starmap(self.empty, self.allocations)]
-        observed = private.is_observed()
-        stream = machine.current_stream(machine.index)
-        for step in self.steps:
-            arguments = step.arguments.copy()
-            arguments[_STREAM] = stream
-            for place, slot in step.pointers:
-                arguments[place] = buffers[slot].data_ptr()
-            for place, formula in step.floats:
-                arguments[place] = formula(floats)
-            if step.tables:
-                tables = step.fill_tables(arguments, buffers, stream)  # noqa: F841 (held until the launch is queued)
-            if observed:
-                step.launch_observed(arguments)
-            else:
-                step.launch(*arguments)
-        return self.collect(buffers)
-
-
-class PreparedLaunch:
-    """One launch: the launcher's arguments, and the places among them that each call fills in."""
-
-    def __init__(self, launch: Launch, prepared: Launched, names: Sequence[str]) -> None:
-        self.kernel, self.machine = TritonKernel.of(launch), prepared.machine
-        programs = prepared.size(launch.programs)
-        if programs not in _INT32:
-            raise ShapeError(f"{launch.name} needs {programs} programs, but a launch holds at most {_INT32[-1]}")
-        self.launch, handles = self.machine.launcher(self.kernel)
-        self.arguments: list[Any] = [programs, 1, 1, None, *handles]
-        self.pointers: list[tuple[int, int]] = []
-        self.floats: list[tuple[int, Callable[[Floats], float]]] = []
-        self.tables: list[tuple[int, DeviceTable, tuple[int, ...], bool]] = []
-        for place, parameter in enumerate(launch.parameters, len(self.arguments)):
-            value: Any = None
-            match parameter:
-                case Pointer(_, buffer, _):
-                    self.pointers.append((place, prepared.slots[buffer]))
-                case Integer(name, size, multiple, wide):
-                    value = prepared.size(size)
-                    # Some launchers truncate in silence, and a broken promise of alignment reads the wrong memory.
-                    if value % multiple or not (wide or value in _INT32):
-                        raise AssertionError(f"{launch.name} was not planned for {name} = {value}")
-                case Float(_, number, _):
-                    self.floats.append((place, _formula(number, prepared.values, names)))
-                case Constexpr(_, constant):
-                    value = constant
-                case SizeTable(_, entries, wide):
-                    table = DeviceTable(torch.int64 if wide else torch.int32, prepared.device)
-                    self.tables.append((place, table, prepared.sizes(entries), False))
-                case PointerTable(_, listed):
-                    slots = tuple([prepared.slots[buffer] for buffer in listed])
-                    self.tables.append((place, DeviceTable(torch.int64, prepared.device), slots, True))
-            self.arguments.append(value)
-
-    def fill_tables(self, arguments: list[Any], buffers: list[Tensor], stream: Any) -> list[Tensor]:
-        held = []
-        for place, table, numbers, are_slots in self.tables:
-            entries = tuple([buffers[slot].data_ptr() for slot in numbers]) if are_slots else numbers
-            held.append(table.holding(entries, stream))
-            arguments[place] = held[-1].data_ptr()
-        return held
-
-    def launch_observed(self, arguments: list[Any]) -> None:
-        launch, _ = self.machine.launcher(self.kernel, public=True)
-        with torch.profiler.record_function(f"topsc::{self.kernel.name}"):
-            launch(*arguments[: _STREAM + 1], *arguments[len(arguments) - len(self.kernel.arguments) :])
-
-
-def _formula(number: host_floats.Number, values: Values, names: Sequence[str]) -> Callable[[Floats], float]:
-    """The number as a function of the call's floats."""
-    match number:
-        case host_floats.FloatSymbol(name):
-            index = names.index(name)
-            return lambda floats: floats[index]
-        case host_floats.Formula(op, args) if _has_floats(number):
-            apply, parts = host_floats.HOST_OPS[op], [_formula(arg, values, names) for arg in args]
-            return lambda floats: float(apply(*[part(floats) for part in parts]))
-    constant = float(host_floats.evaluate(number, values))
-    return lambda floats: constant
-
-
-def _has_floats(number: host_floats.Number) -> bool:
-    return isinstance(number, host_floats.FloatSymbol) or (
-        isinstance(number, host_floats.Formula) and any(map(_has_floats, number.args))
-    )

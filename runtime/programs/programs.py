@@ -24,7 +24,8 @@ from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch import machines, tuning
-from topsc.runtime.launch.prepared import Evaluated, Launched, PreparedCall
+from topsc.runtime.launch.launched import Launched
+from topsc.runtime.launch.prepared import Evaluated, PreparedCall
 
 Made = TypeVar("Made")
 Tensors = Sequence[Any]

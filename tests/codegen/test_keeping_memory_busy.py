@@ -1,11 +1,15 @@
-"""Rows in exact chunks and pipelined loops give PyTorch's values as compiled kernels, and poor plans are named."""
+"""Every kind of tiling gives PyTorch's values as a compiled kernel, and poor plans are named."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import topsc
-from topsc.dsl.symbolic.sizes import size
+from topsc.runtime.launch.tuning import Choices
 
 ROWS = {
     "a norm": (
@@ -40,11 +44,81 @@ def held(kind, rows, width):
     return op.inspect(*given)
 
 
-@pytest.mark.parametrize("kind", ROWS)
-@pytest.mark.parametrize(("width", "capacity"), [(384, 512), (768, 768), (1536, 1536)])
-def test_a_row_is_taken_in_chunks_that_fit_it(kind, width, capacity, compiled):
-    tiling = tilings(held(kind, 7, width).forward)[0]
-    assert tiling.chunks > 1 and tiling.capacity(tiling.body.dims[-1]) == capacity
+@contextmanager
+def planning(**limits):
+    with mock.patch.object(Choices, "target_for", lambda self, _: replace(self.target, **limits)):
+        yield
+
+
+def traits(tiling):
+    """What the kernel's code depends on, but for numbers."""
+    found = {
+        "looped": any(map(tiling.loops, tiling.body.sweeps)),
+        "shared": tiling.shared,
+        "chunks": tiling.chunks > 1,
+        "pipelined": tiling.depth > 1,
+        "lean": tiling.lean,
+        "rereads": tiling.rereads,
+        "columns": tiling.body.columns,
+        "rows": any(tiling.blocks[dim] > 1 for dim in tiling.body.dims if dim.outer),
+    }
+    return frozenset(name for name, holds in found.items() if holds)
+
+
+def planned(kind, rows, width, dtype=torch.float32):
+    """The traits of each pass's first launch."""
+    op = topsc.loads(f"op f{ROWS[kind][0]}").f
+    shapes = (rows, width), (width,), (width,)
+    report = op.inspect(*(torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes))
+    return [traits(tilings(launches)[0]) for launches in (report.forward, report.backward)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "wanted"),
+    [
+        ("a norm", 19, 720, ["chunks rows lean", "chunks columns pipelined", "chunks columns rows"]),
+        ("a norm", 5, 9232, ["rereads chunks", "rereads", "looped pipelined", "looped columns"]),
+        ("a softmax under a mask", 7, 4000, ["shared pipelined", "looped", "columns lean"]),
+        ("extremes below 0, and a sum of a weight", 19, 1536, ["chunks", "chunks columns", "shared pipelined"]),
+    ],
+)
+def test_each_kind_of_candidate_gives_the_right_values(kind, rows, width, wanted, compiled, request):
+    """With --slow, every mix of traits that there is at these sizes."""
+    places = {}
+    for choice in range(80):
+        with planning(processors=2, choice=choice):
+            for found in planned(kind, rows, width):
+                places.setdefault(found, choice)
+    chosen = {places[min((each for each in places if each >= set(words.split())), key=len)] for words in wanted}
+    for choice in set(places.values()) if request.config.getoption("--slow") else chosen:
+        with planning(processors=2, choice=choice):
+            held(kind, rows, width)
+
+
+@pytest.mark.parametrize(
+    ("width", "forward", "backward"),
+    [(768, "chunks", "pipelined"), (5120, "chunks", "chunks pipelined"), (16384, "lean", "columns rereads")],
+)
+def test_the_model_fits_a_norms_plan_to_its_width(width, forward, backward):
+    for found, words in zip(planned("a norm", 8192, width, torch.bfloat16), (forward, backward), strict=True):
+        assert found >= set(words.split()) and "looped" not in found
+
+
+def test_a_plan_does_not_depend_on_the_calls_before_it():
+    def blocks(op, rows, width):
+        report = op.inspect(torch.empty(rows, width, device="meta", requires_grad=True))
+        return [(each.warps, each.chunks, each.depth, *each.blocks.values()) for each in tilings(report.forward)]
+
+    text = "op f(x: [N, D]) { return softmax(x) }"
+    used = topsc.loads(text).f
+    for rows, width in [(n, d) for n in (1, 200, 5000) for d in (600, 640, 1000, 40_000, 70_000)]:
+        assert blocks(used, rows, width) == blocks(topsc.loads(f"{text} # {rows} {width}").f, rows, width)
+
+
+def test_a_short_outer_axis_does_not_get_the_rows_of_a_tile():
+    op = topsc.loads("op f(x: [S, B, D], w: [D]) { return (x[1:] - x[:-1]) * w + x[1:, :1] }").f
+    (tiling,) = tilings(op.inspect(torch.empty(161, 2, 64, device="meta"), torch.empty(64, device="meta")).forward)
+    assert [tiling.blocks[dim] for dim in tiling.body.dims] == [16, 1, 64]
 
 
 def test_a_length_that_is_not_round_keeps_one_block():
@@ -55,17 +129,10 @@ def test_a_length_that_is_not_round_keeps_one_block():
 
 @pytest.mark.parametrize("kind", ROWS)
 @pytest.mark.parametrize("rows", [1, 9, 43])
-def test_a_pipelined_loop_over_rows_takes_each_once(kind, rows, compiled, monkeypatch):
-    monkeypatch.setattr("topsc.codegen.schedule.blocks.Tiler._parts", lambda *_: size(2))
-    (launch, *_) = held(kind, rows, 4000).backward
-    assert tilings([launch])[0].depth > 1 and "cp.async" in launch.ptx
-
-
-@pytest.mark.parametrize("kind", ROWS)
-def test_a_pipelined_loop_sweeps_a_long_row_both_ways(kind, compiled, monkeypatch):
-    monkeypatch.setattr("topsc.codegen.schedule.occupancy.pipeline_depth", lambda *_: 2)
-    (launch,) = held(kind, 2, 20_000).forward
-    assert "-1, -1, num_stages=2" in launch.source and "cp.async" in launch.ptx
+def test_a_pipelined_loop_over_rows_takes_each_once(kind, rows, compiled):
+    with planning(processors=2):
+        (launch, *_) = held(kind, rows, 4000).backward
+        assert tilings([launch])[0].depth > 1 and "cp.async" in launch.ptx
 
 
 def test_a_chip_without_asynchronous_copies_has_plain_loops():
@@ -105,9 +172,10 @@ def test_a_second_sweep_that_no_cache_can_hold_counts_in_full():
     assert launch.dram_bytes == pytest.approx(2 * launch.bytes_read + launch.bytes_written, rel=0.01)
 
 
-def test_the_gradients_of_two_weights_share_their_sweep_of_a_wide_row(compiled):
+@pytest.mark.parametrize(("width", "times"), [(16384, 1), (32768, 2)])
+def test_the_gradients_of_two_weights_share_a_sweep_of_a_wide_row(width, times, compiled):
     op = topsc.loads("op f" + ROWS["a norm"][0]).f
-    shapes = (8192, 16384), (16384,), (16384,)
-    (launch,) = op.inspect(*(torch.empty(shape, device="meta", requires_grad=True) for shape in shapes)).backward
-    assert launch.dram_bytes <= 2 * launch.bytes_read + launch.bytes_written
-    held("a norm", 5, 16384)
+    shapes = (8192, width), (width,), (width,)
+    launch = op.inspect(*(torch.empty(shape, device="meta", requires_grad=True) for shape in shapes)).backward[0]
+    assert launch.dram_bytes <= times * launch.bytes_read + launch.bytes_written
+    held("a norm", 5, width)

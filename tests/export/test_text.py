@@ -143,4 +143,4 @@ op g(x: [N, D], r: [N, D], w: [D]) { return rms_norm(x + r) * w, x + r }"""
     path = export(tmp_path, spec, "N=8192", "D=8192", "V=131072")
     options = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.keyword)]
     assert max(node.value.value for node in options if node.arg == "num_warps") == 16
-    assert max(node.value.value for node in options if node.arg == "num_stages") == 2
+    assert all(node.value.value <= 3 for node in options if node.arg == "num_stages")

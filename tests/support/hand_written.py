@@ -10,8 +10,8 @@ from topsc.codegen.plan import Plan
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula
 from topsc.dsl.symbolic.sizes import ONE, size, symbol
+from topsc.runtime.launch.launched import Launched
 from topsc.runtime.launch.machines import machine_for
-from topsc.runtime.launch.prepared import Launched
 
 HEAD = "import triton\nimport triton.language as tl\n\n\n"
 N = symbol("N")

@@ -13,7 +13,8 @@ import torch
 import triton
 
 from topsc.runtime.launch import machines
-from topsc.runtime.launch.prepared import Launched, PreparedCall
+from topsc.runtime.launch.launched import Launched
+from topsc.runtime.launch.prepared import PreparedCall
 from topsc.runtime.programs.programs import Job
 
 _one_driver = threading.RLock()  # the active driver is the whole process's

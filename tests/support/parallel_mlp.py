@@ -64,6 +64,7 @@ def main():
             assert_close(
                 [got, *(g.full_tensor() for g in grads)], [want, *torch.autograd.grad(want, [*whole.parameters()], x)]
             )
+    dist.barrier()
     dist.destroy_process_group()
 
 

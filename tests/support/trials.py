@@ -23,6 +23,8 @@ TARGETS = [
     {"tile": 32, "row": 32, "processors": 2, "branches": 2, "offset_limit": 0},
     {"tile": 64, "pieces": 0},
     {"tile": 32, "row": 16, "pieces": 3},
+    {"tile": 16, "processors": 1, "choice": 3},
+    {"tile": 16, "row": 16, "processors": 1, "choice": -2},
 ]
 
 

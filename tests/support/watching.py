@@ -9,7 +9,7 @@ import torch
 from triton.runtime import interpreter
 
 from topsc.codegen.cost.target import TARGETS
-from topsc.runtime.launch import machines, prepared, tables
+from topsc.runtime.launch import launched, machines, tables
 
 
 def addresses(tensor):
@@ -83,7 +83,7 @@ def watched():
     allocated or was given to write, writes an element twice, or leaves an element of a result unwritten."""
     seen = Seen()
     memory = _Memory(interpreter._interpreter, seen)
-    call, holding, interpret = prepared.Launched.__call__, tables.DeviceTable.holding, machines.interpret
+    call, holding, interpret = launched.Launched.__call__, tables.DeviceTable.holding, machines.interpret
 
     def watched_call(self, tensors, floats):
         made = [self.empty(*allocation) for allocation in self.allocations]
@@ -109,7 +109,7 @@ def watched():
 
     with (
         mock.patch.object(interpreter, "_interpreter", memory),
-        mock.patch.object(prepared.Launched, "__call__", watched_call),
+        mock.patch.object(launched.Launched, "__call__", watched_call),
         mock.patch.object(tables.DeviceTable, "holding", watched_holding),
         mock.patch.object(machines, "interpret", watched_interpret),
     ):

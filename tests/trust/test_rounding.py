@@ -183,13 +183,29 @@ def test_the_remainder_of_a_number_has_the_sign_of_its_divisor(compiled):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [(name, getattr(torch, name)) for name in ("exp", "expm1", "sigmoid", "tanh")]
+    [(name, getattr(torch, name)) for name in ("exp", "expm1", "sigmoid", "tanh", "erf")]
     + [("silu", F.silu), ("softplus", lambda x: F.softplus(x, threshold=100))],
 )
 def test_functions_built_on_exp_are_within_six_epsilons(name, function, compiled):
     x = torch.cat([torch.linspace(-80, 80, 8192), torch.linspace(-2, 2, 8192)])[None]
     limit = 6 * torch.finfo(torch.float32).eps
     assert_close(op_of(f"{name}(x)", "x")(x).double(), function(x.double()), rtol=limit, atol=0)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "erf"])
+def test_a_saturating_function_is_exact_at_0_and_at_its_ends(name, compiled):
+    x = torch.tensor([[0.0, -0.0, 20, 1e30, -200, -1e30, torch.inf, -torch.inf, torch.nan]])
+    got, want = op_of(f"{name}(x)", "x")(x), getattr(torch, name)(x)
+    assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got[:, :-1].signbit(), want[:, :-1].signbit())
+
+
+@pytest.mark.parametrize("shift", [-3, 2, 2**31 - 2, 2**32, -(2**32) + 1])
+def test_positions_are_compared_in_32_bits_only_where_they_fit(shift, compiled):
+    op = topsc.loads("op f(x: [S, K], by: int) { return where(arange(K) <= arange(S)[:, None] + by, x, 0) }").f
+    x = torch.randn(5, 9)
+    assert torch.equal(op(x, 0), x.tril())
+    assert torch.equal(op(x, shift), x.where(torch.arange(9) <= torch.arange(5)[:, None] + shift, 0))
 
 
 def test_exp_keeps_subnormal_results(compiled):
@@ -199,7 +215,8 @@ def test_exp_keeps_subnormal_results(compiled):
 @pytest.mark.parametrize(
     ("text", "has"),
     [("x * y + s", "fma.rn"), ("s - x * y", "fma.rn"), ("x / y", "div.full"), ("softmax(x / s)", "div.full")]
-    + [(f"{name}(x) * y + s", "div.full") for name in ("rms_norm", "layer_norm", "silu")],
+    + [(f"{name}(x) * y + s", "div.full") for name in ("rms_norm", "layer_norm")]
+    + [("silu(x) * y + s", "rsqrt.approx")],
 )
 def test_the_fast_forms_stay_where_no_step_follows(text, has):
     x = torch.empty(96, 96, device="meta", requires_grad=True)
