@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -173,7 +174,14 @@ class Tiler:
 
     def _candidates(self, warps: int) -> list[Tiling]:
         shapes = list(self._row_shapes(warps) if self.takes_rows else self._other_shapes(warps))
+        shapes = [shape for shape in shapes if not self._stores_in_halves(shape)] or shapes
         return [tiling for shape in shapes for tiling in self._variants(shape)]
+
+    def _stores_in_halves(self, shape: Tiling) -> bool:
+        """Whether its partial results are large beside its tile, yet too few for each thread to store 16 bytes."""
+        if not (self.takes_rows and shape.shared) or math.prod(shape.blocks[dim] for dim in shape.shared) != 4:
+            return False
+        return 2 * segment_length(self.body, shape.blocks) < shape.warps * self.per_warp
 
     def _shaper(self, warps: int) -> Shaper:
         return Shaper(self.extents, self.target, warps, self.thinning)

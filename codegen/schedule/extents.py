@@ -72,7 +72,8 @@ class Extents:
             return askable and all(self.facts.equal(extent, block) for extent in extents)
         if block == 1 or (len(extents) == 1 and extents[0] % block == 0):
             return True
-        return dim.lane and self.is_steady(dim) and self.facts.divides(block, extents[0])
+        is_reduced = len(extents) == 1 and not self.body.finishing and any(dim in s for s in self.body.reduced_sweeps)
+        return dim.lane and (self.is_steady(dim) or is_reduced) and self.facts.divides(block, extents[0])
 
     @cached_property
     def rows(self) -> Size:

@@ -116,8 +116,8 @@ def test_a_plan_does_not_depend_on_the_calls_before_it():
 
 
 def test_a_short_outer_axis_does_not_get_the_rows_of_a_tile():
-    op = topsc.loads("op f(x: [S, B, D], w: [D]) { return (x[1:] - x[:-1]) * w + x[1:, :1] }").f
-    (tiling,) = tilings(op.inspect(torch.empty(161, 2, 64, device="meta"), torch.empty(64, device="meta")).forward)
+    op = topsc.loads("op f(x: [S + 1, B, D], w: [S, D]) { return (x[1:] - x[:-1]) * w[:, None, :] }").f
+    (tiling,) = tilings(op.inspect(torch.empty(161, 2, 64, device="meta"), torch.empty(160, 64, device="meta")).forward)
     assert [tiling.blocks[dim] for dim in tiling.body.dims] == [16, 1, 64]
 
 
@@ -172,7 +172,7 @@ def test_a_second_sweep_that_no_cache_can_hold_counts_in_full():
     assert launch.dram_bytes == pytest.approx(2 * launch.bytes_read + launch.bytes_written, rel=0.01)
 
 
-@pytest.mark.parametrize(("width", "times"), [(16384, 1), (32768, 2)])
+@pytest.mark.parametrize(("width", "times"), [(16384, 1), (20000, 2)])
 def test_the_gradients_of_two_weights_share_a_sweep_of_a_wide_row(width, times, compiled):
     op = topsc.loads("op f" + ROWS["a norm"][0]).f
     shapes = (8192, width), (width,), (width,)

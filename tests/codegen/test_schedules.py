@@ -70,7 +70,7 @@ def test_a_body_that_is_short_of_registers_loads_its_weights_in_the_loop():
         h = r + F.rms_norm(x, u.shape, u, 1e-6)
         return F.rms_norm(h, v.shape, v, 1e-6), h
 
-    report = hold(body, reference, rand(40, 27), rand(40, 27), rand(27), rand(27), row=32, tile=16, processors=2)
+    report = hold(body, reference, rand(2, 4096), rand(2, 4096), rand(4096), rand(4096))
     before = takewhile(lambda each: not isinstance(each, Loop), report.backward[0].plan.kernel.statements())
     assert not any(x.op == "load" for each in before for root in operands(each) for x in root.walk())
 

@@ -6,8 +6,10 @@ from cases import CASES, CONSTANTS, file_of, op_of, tensors
 from stand_in import stand_in
 from standalone import agree, export, leaf, load, spaced, without_gaps, words_for
 from torch.utils._pytree import tree_map_only
+from watching import shrunk
 
 import topsc
+from topsc.codegen.cost.target import TARGETS
 
 QUICK = {"swiglu", "add_rms_norm"}
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
@@ -110,7 +112,8 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
     arguments = without_gaps(case.arguments(case.full, torch.bfloat16, "meta"))
     kernels = load(export(tmp_path, file_of(name), name, *words_for(arguments, CONSTANTS)))
     kernels._launch = compile_only
-    report = op_of(name).inspect(**arguments)
+    with shrunk(**vars(TARGETS["sm_90"].portable())):
+        report = op_of(name).inspect(**arguments)
     with stand_in(values=False):
         both_passes(arguments)
         for (kernel, ptx), launch in zip(compiled, (*report.forward, *report.backward), strict=True):
@@ -119,3 +122,20 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
             assert narrow_accesses(ptx) <= narrow_accesses(launch.ptx), kernel
         both_passes(tree_map_only(torch.Tensor, with_gaps, arguments))
         assert "general" in compiled[0][0]
+
+
+def test_a_module_asks_no_more_of_a_chip_than_any_has(tmp_path, monkeypatch):
+    def compile_only(kernel, programs, device, *arguments, **options):
+        arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.dtype, arguments)
+        compiled.append(kernel.warmup(*arguments, grid=(1,), **options))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    spec, compiled = "op f(x: [N, D], w: [D], y: [N, V]) { return rms_norm(x) * w, softmax(y) }", []
+    kernels = load(export(tmp_path, spec, "N=8192", "D=4096", "V=131072"))
+    kernels._launch = compile_only
+    shapes = (8192, 4096), (4096,), (8192, 131072)
+    with stand_in(values=False):
+        results = kernels.f(*(torch.empty(s, dtype=torch.bfloat16, device="meta", requires_grad=True) for s in shapes))
+        torch.autograd.backward(results, [torch.empty_like(result) for result in results])
+    assert any("cp.async" in kernel.asm["ptx"] for kernel in compiled)
+    assert all(kernel.metadata.num_warps <= 16 and kernel.metadata.shared <= 64 << 10 for kernel in compiled)

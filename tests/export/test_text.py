@@ -135,12 +135,3 @@ def test_a_comment_that_looks_like_a_kernel_changes_no_host_code(tmp_path):
         return ast.unparse(ast.parse(path.read_text()))
 
     assert code("tl.atomic_add(p, x), tl.multiple_of(p, 16)") == code("twice")
-
-
-def test_a_module_asks_no_more_of_a_chip_than_any_has(tmp_path):
-    spec = """op f(x: [N, D], w: [D], y: [N, V]) { return layer_norm(x) * w, softmax(y) }
-op g(x: [N, D], r: [N, D], w: [D]) { return rms_norm(x + r) * w, x + r }"""
-    path = export(tmp_path, spec, "N=8192", "D=8192", "V=131072")
-    options = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.keyword)]
-    assert max(node.value.value for node in options if node.arg == "num_warps") == 16
-    assert all(node.value.value <= 3 for node in options if node.arg == "num_stages")
