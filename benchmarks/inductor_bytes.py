@@ -1,6 +1,7 @@
 """The distinct bytes that one of Inductor's kernels reads and writes, from its loop bodies. It needs torch 2.14."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from math import prod
 from typing import Any
 from unittest.mock import patch
@@ -8,6 +9,9 @@ from unittest.mock import patch
 import numpy as np
 import sympy
 from torch._inductor.virtualized import V
+
+from topsc.codegen.cost.model import missed
+from topsc.codegen.cost.target import TARGETS
 
 NUMPY = dict(
     lt=np.less,
@@ -67,14 +71,40 @@ class Footprint:
         return int(np.count_nonzero(marks))
 
 
+def _footprint(kernel: Any) -> Footprint:
+    return Footprint([node for part in _parts(kernel) for node in part.features.scheduler_nodes()])
+
+
+def _parts(kernel: Any) -> list[Any]:
+    return getattr(kernel, "sub_kernels", [kernel])
+
+
+def read_again(kernel: Any) -> int:
+    """The bytes that its later loops over a row fetch from DRAM, by the model that topsc's own plans are held to.
+
+    Inductor picks its blocks on the GPU, so it is given the best for the cache: one row at a time on each processor.
+    """
+    total, target = 0, TARGETS["sm_90"]
+    for part in _parts(kernel):
+        loops = re.findall(r"^( *)for r\d+_offset in .*\n((?:\1 .*\n)+)", part.body.getvalue(), re.M)
+        times = Counter(pointer for _, loop in loops for pointer in set(re.findall(r"tl\.load\((\w+)", loop)))
+        if max(times.values(), default=0) > 1:
+            seen, again = _footprint(part), []
+            for (is_load, name), accesses in seen.accesses.items():
+                pointer = getattr(part.args.inplace_buffers.get(name), "inner_name", part.args.input_buffers.get(name))
+                if is_load and times[pointer] > 1:
+                    again.append((seen.distinct(accesses) * V.graph.get_dtype(name).itemsize, times[pointer] - 1))
+            between = sum(size for size, _ in again) * min(1, target.processors / int(part.features.numel))
+            total += int(missed(between, target) * sum(size * count for size, count in again))
+    return total
+
+
 def launches(kernel: Any) -> list[int]:
     """The bytes of the kernel, and of each launch that finishes its partial sums.
 
     It leaves out buffers that stay in registers, and reads of what the same kernel wrote.
     """
-    seen = Footprint(
-        [node for part in getattr(kernel, "sub_kernels", [kernel]) for node in part.features.scheduler_nodes()]
-    )
+    seen = _footprint(kernel)
     unstored = V.graph.removed_buffers | V.graph.inplaced_to_remove
     total = sum(
         seen.distinct(accesses) * V.graph.get_dtype(name).itemsize

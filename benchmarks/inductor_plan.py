@@ -74,7 +74,7 @@ def pretend_h100() -> Iterator[None]:
 
 def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
     """The bytes of each launch of each pass, and the seconds of tracing, scheduling and writing the source."""
-    from inductor_bytes import launches
+    from inductor_bytes import launches, read_again
     from torch._inductor.codegen.triton_combo_kernel import ComboKernel, TritonKernel, V
 
     graphs, kernels = [], []
@@ -112,10 +112,12 @@ def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
     if any(node.is_extern() for graph in graphs for node in graph.scheduler.nodes):
         raise RuntimeError("Inductor falls back to ATen, whose launches are not counted")
     moved: tuple[list[int], list[int]] = ([], [])
+    again = 0
     for graph, kernel in kernels:
         with V.set_graph_handler(graph):
             moved[graph.is_backward].extend(launches(kernel))
-    return {"passes": moved, "seconds": seconds}
+            again += read_again(kernel)
+    return {"passes": moved, "again": again, "seconds": seconds}
 
 
 def main() -> int:

@@ -47,7 +47,10 @@ class Inductor:
             self._start()
         print(name, file=self.process.stdin, flush=True)
         answer = self._answer()
-        return {"counts": {COMPILED: counts.totals(answer["passes"])}, "compile": {COMPILED: answer["seconds"]}}
+        return {
+            "counts": {COMPILED: counts.totals(answer["passes"], answer["again"])},
+            "compile": {COMPILED: answer["seconds"]},
+        }
 
     def _answer(self) -> Record:
         if not (line := self.process.stdout.readline()):

@@ -60,6 +60,10 @@ def concats(n: int) -> Program:
     return _on_axes([f"x = concat([x, x * {axis + 2}], {axis})" for axis in range(n)], 2)
 
 
+def stacked_concats(n: int) -> Program:
+    return _on_rows(["x = concat([x[:, 1:], tanh(x[:, :1])], 1)"] * n)
+
+
 def inputs(n: int) -> Program:
     return _op("xs: list[B, _]", [], "concat(xs, 1) * 2"), [[(4, 1 + i % 5) for i in range(n)]]
 
@@ -76,6 +80,7 @@ GROWING: dict[str, tuple[Callable[[int], Program], tuple[int, ...]]] = {
     "stacked norms": (norms, (6, 60)),
     "rolls on different axes": (rolls, (3, 6, 12)),
     "concats on different axes": (concats, (3, 6, 12)),
+    "stacked concats on one axis": (stacked_concats, (4, 40)),
     "inputs of a concat": (inputs, (20, 200, 2000)),
     "results of a split": (results, (20, 200, 2000)),
 }

@@ -81,7 +81,7 @@ class Demand:
         spilled = max(0, self.registers / self.most_registers - 1)
         long = max(0, sum(turn.instructions for turn in self.turns) - _LONG) / (5 * _LONG)
         plainness = self.registers / 1200 + self.chunks / 200 + max(turn.depth for turn in self.turns) / 80
-        return 1 + (spilled > 0) + 8 * spilled + long + plainness
+        return 1 + (spilled > 0) / 2 + 8 * spilled + long + plainness
 
 
 def suits_one_program(rows: Size, length: Size, neighbours: Size, facts: Facts, target: Target) -> bool:
@@ -125,6 +125,8 @@ def clocks_for_each_row(demand: Demand, resident: int, target: Target) -> float:
         memory = (turn.loaded + turn.stored + missed(between, target) * turn.reloaded + _HIT * cached) / _RATE
         if loads := turn.loaded + turn.reloaded:
             flight = resident * max(loads, (loads + turn.stored) / 2) * _LATENCY / alone
+            if (turn.depth - 1) * loads * resident >= _ENOUGH:  # they wait in buffers, however slow the turn
+                flight = max(flight, _STARVED * 1.1)
             memory *= max(1, math.sqrt(_ENOUGH / flight), _STARVED / flight)
         bounds = memory, issue, alone / resident
         clocks += turn.count * (max(bounds) + sum(bounds) / 16)  # they never overlap in full

@@ -77,6 +77,9 @@ class ExpressionWriter:
         self.body, self.origins = group.body, group.uses[0].origins
         self.uses = Counter(operand for value in self.body.scalars for operand in value.operands)
         self.uses.update(value for task in self.body.tasks for _, value in task.terms)
+        for value in self.body.scalars if group.tiling.chunks > 1 else ():  # each chunk uses a row's own values
+            if self._is_in_row(value):
+                self.uses.update(x for x in value.operands if isinstance(x, Apply) and not self._is_in_row(x))
         # A load and its conversion to f32 are one line.
         self.widening: dict[Scalar, Scalar] = {
             value.args[0]: value
@@ -85,6 +88,9 @@ class ExpressionWriter:
             if isinstance(value.args[0], Read) and self.uses[value.args[0]] == 1
         }
         self.stems: dict[Scalar, str] = {}
+
+    def _is_in_row(self, value: Scalar) -> bool:
+        return not all(dim.outer for dim in self.body.dims_of(value.vars))
 
     def prefetch(self, roots: list[Scalar]) -> None:
         """Issues the loads that can be made now, so that they are in flight together."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from functools import reduce
 
-from topsc.codegen.kernel.arithmetic import converted, extreme, number
+from topsc.codegen.kernel.arithmetic import converted, number
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.ir import Assignment, Expr, TileAxis
 from topsc.codegen.kernel.tiles import TileAxes, filled, helper, infix, intrinsic, literal, over, reshaped, widened
@@ -47,7 +47,9 @@ class Reducer:
     def combined(self, a: Expr, b: Expr) -> Expr:
         if self.op in ("sum", "prod"):
             return infix(a, "+" if self.op == "sum" else "*", b)
-        return extreme(f"{self.op}imum", a, b, self.carried)
+        if self.carried.is_float:
+            return helper("greater" if self.op == "max" else "lesser", a, b)
+        return intrinsic(f"{self.op}imum", a, b)
 
     def merged(self, values: list[Expr]) -> Expr:
         """Several terms at one place as one, in their own dtype."""

@@ -10,6 +10,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Rounding
 from topsc.dsl.ir.rebuilding import rewritten
 from topsc.dsl.ir.rounding import with_rounding
+from topsc.dsl.symbolic.host_floats import Formula
 
 _EXACT = {"div": "div_rn", "sqrt": "sqrt_rn", "pow": "pow_rn"}
 """Quotients and roots of f64 are correctly rounded in any case."""
@@ -38,7 +39,9 @@ def _selected(node: Map, own: Rounding, operands: list[Rounding]) -> Node:
             a, c = (neg(a), c) if at else (a, neg(c))
         return Map("fma", (a, b, c), node.dtype)
     if own is Rounding.RECIPROCAL and is_f32:
-        return mul(node.args[0], div(1, node.args[1]))
+        x, divisor = node.args
+        known = constant_under(divisor)
+        return mul(x, div(1, divisor) if known is None else Formula("/", (1, known.value)))
     if node.op == "exp" and is_f32 and _is_shifted(node.args[0]):
         return Map("quick_exp", node.args, node.dtype)
     return node

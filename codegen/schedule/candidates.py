@@ -50,7 +50,8 @@ class Tiler:
             use.given(PARTS, self._parts(tiling, use, resident), "parts") if tiling.has_parts else use
             for use in self.uses
         ]
-        unmasked = frozenset(dim for dim in tiling.blocks if self.extents.needs_no_mask(tiling, dim))
+        rows = _row_dims(self.body) if self.takes_rows else []
+        unmasked = frozenset(dim for dim in tiling.blocks if self.extents.needs_no_mask(tiling, dim, dim in rows))
         return Group(replace(tiling, unmasked=unmasked), tuple(uses), resident)
 
     @cached_property
@@ -104,7 +105,9 @@ class Tiler:
         """A dim whose extent was not asked for is taken to be long if it is reduced or contiguous."""
         body, row = self.body, self.target.row
         lengths = {dim: 4 * row if dim.lane or dim in _row_dims(body) else 8 for dim in body.dims if not dim.outer}
-        lengths |= {dim: self._width or -(-block * 7 // 8) for dim, block in self._covered.items()}
+        for dim, block in self._covered.items():
+            is_whole = self.takes_rows and not self.extents.at_most(dim, block - 1)
+            lengths[dim] = self._width or (block if is_whole else -(-block * 7 // 8))
         return Profile(body, lengths)
 
     @cached_property

@@ -22,6 +22,7 @@ _LENGTHS |= {"pow_rn": 40, "div_rn": 8, "quick_exp": 3, "uniform": 20}
 _STATE = 6  # instructions that take a value into a running variance or sumexp
 _PROLOGUE, _DIVISION = 30, 20  # instructions before a tile's first load, and for each further outer variable
 _TEMPORARIES = 28  # registers of a thread, beside its tiles
+_IN_FLIGHT = 48  # registers for loads that no barrier follows; ptxas issues further ones later
 
 Amounts = Counter[Sweep]
 """A number for each element of the tiles that have these dims."""
@@ -193,10 +194,12 @@ class _Count:
         turn.weights += self._in_all(weights)
         turn.room += sum(math.prod(map(tiling.capacity, dims)) * size for dims, size in (work.data + weights).items())
         turn.stored += self._in_all(each.stored)
-        turn.instructions += self._for_a_thread(work.instructions)
+        is_masked = any(self.profile.lengths[dim] % tiling.blocks[dim] for dim in each.sweep)
+        turn.instructions += self._for_a_thread(work.instructions) * (5 + (is_masked and tiling.chunks == 1)) // 5
         # In a loop, or with several rows to a thread, ptxas often holds a load back until an earlier one is in.
         is_staggered = is_looped or tiling.shared or self._rows(each) > 1
-        waits = 1 + (is_staggered and self._for_a_thread(work.data) > ACCESS_BYTES) * (1 if tiling.shared else 0.5)
+        further = max(0, self._for_a_thread(work.data) / ACCESS_BYTES - 1) * bool(is_staggered)
+        waits = 1 + (min(2, further / 2) if tiling.shared else min(1, further) / 2)
         if loaded and (is_anew or not turn.waits):
             turn.waits += waits
         elif (is_anew and work.data) or (tiling.lean and fixed):
@@ -230,7 +233,8 @@ class _Count:
                 peak = max(peak, self._totals(each) + terms + words(each.whole.data) + words(each.whole.weights))
             else:
                 waiting = sum(early[held.index(each) + 1 :])
-                peak = max(peak, words(each.whole.data) if tiling.rereads else words(each.kept) + waiting)
+                own = min(words(each.whole.data), _IN_FLIGHT) if tiling.rereads else words(each.kept) + waiting
+                peak = max(peak, own)
         least = _TEMPORARIES + lasting + peak
         return int(1.2 * least + 4 if tiling.shared and not tiling.rereads else least)
 

@@ -65,15 +65,16 @@ class Extents:
             return None
         return next(count * eighth for count in range(5, 9) if count == 8 or self.at_most(dim, count * eighth))
 
-    def needs_no_mask(self, tiling: Tiling, dim: Dim) -> bool:
+    def needs_no_mask(self, tiling: Tiling, dim: Dim, is_row: bool) -> bool:
+        """It asks only about a steady lane or a row, since each answer is a kernel of its own."""
         extents, block = self.of[dim], tiling.capacity(dim)
         if dim in tiling.one_block:
             askable = len(extents) == 1 or all(extent.constant is not None for extent in extents)
             return askable and all(self.facts.equal(extent, block) for extent in extents)
         if block == 1 or (len(extents) == 1 and extents[0] % block == 0):
             return True
-        is_reduced = len(extents) == 1 and not self.body.finishing and any(dim in s for s in self.body.reduced_sweeps)
-        return dim.lane and (self.is_steady(dim) or is_reduced) and self.facts.divides(block, extents[0])
+        is_asked = (dim.lane and self.is_steady(dim)) or (is_row and len(extents) == 1)
+        return is_asked and self.facts.divides(block, extents[0])
 
     @cached_property
     def rows(self) -> Size:

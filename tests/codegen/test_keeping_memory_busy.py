@@ -115,16 +115,14 @@ def test_a_plan_does_not_depend_on_the_calls_before_it():
         assert blocks(used, rows, width) == blocks(topsc.loads(f"{text} # {rows} {width}").f, rows, width)
 
 
-def test_a_short_outer_axis_does_not_get_the_rows_of_a_tile():
-    op = topsc.loads("op f(x: [S + 1, B, D], w: [S, D]) { return (x[1:] - x[:-1]) * w[:, None, :] }").f
-    (tiling,) = tilings(op.inspect(torch.empty(161, 2, 64, device="meta"), torch.empty(160, 64, device="meta")).forward)
-    assert [tiling.blocks[dim] for dim in tiling.body.dims] == [16, 1, 64]
-
-
-def test_a_length_that_is_not_round_keeps_one_block():
-    op = topsc.loads("op f(x: [N, D]) { return softmax(x) }").f
-    reports = [op.inspect(torch.empty(64, width, device="meta")) for width in (1025, 1160, 1544, 2047)]
-    assert {tiling.chunks for report in reports for tiling in tilings(report.forward)} == {1}
+@pytest.mark.parametrize(("shape", "blocks"), [((3, 900, 64), [False, True]), ((900, 1, 64), [True, False])])
+def test_a_tiles_rows_lie_along_an_axis_that_is_long_enough(shape, blocks, compiled):
+    op = topsc.loads("op f(x: [B, S, D], w: [B, D]) { return softmax(x) * w[:, None] }").f
+    x, w = torch.randn(shape), torch.randn(shape[::2], requires_grad=True)
+    (tiling, *_) = tilings(op.inspect(x.requires_grad_(), w).backward)
+    assert [tiling.blocks[dim] > 1 for dim in tiling.body.dims if dim.outer] == blocks
+    got, want = (torch.autograd.grad(y.square().sum(), (x, w)) for y in (op(x, w), x.softmax(-1) * w[:, None]))
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("kind", ROWS)

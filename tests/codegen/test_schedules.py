@@ -64,14 +64,10 @@ def test_weight_gradients_are_summed_in_shares_and_finished_by_one_launch():
 
 
 def test_a_body_that_is_short_of_registers_loads_its_weights_in_the_loop():
-    body = "(x: [N, D], r: [N, D], u: [D], v: [D]) { h = r + rms_norm(x) * u; return rms_norm(h) * v, h }"
-
-    def reference(x, r, u, v):
-        h = r + F.rms_norm(x, u.shape, u, 1e-6)
-        return F.rms_norm(h, v.shape, v, 1e-6), h
-
-    report = hold(body, reference, rand(2, 4096), rand(2, 4096), rand(4096), rand(4096))
-    before = takewhile(lambda each: not isinstance(each, Loop), report.backward[0].plan.kernel.statements())
+    shapes = (8192, 16384), (16384,), (16384,)
+    given = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
+    (launch, _) = topsc.loads(f"op f{LAYER_NORM}").f.inspect(*given).backward
+    before = takewhile(lambda each: not isinstance(each, Loop), launch.plan.kernel.statements())
     assert not any(x.op == "load" for each in before for root in operands(each) for x in root.walk())
 
 

@@ -29,6 +29,7 @@ def count(workload: Workload, arch: str) -> Record:
     given = workload.arguments("meta")
     report = inspected(workload.op, given, arch)
     moved = [[each.bytes_read + each.bytes_written for each in side] for side in (report.forward, report.backward)]
+    again = sum(each.dram_bytes for each in (*report.forward, *report.backward)) - sum(map(sum, moved))
     if (floor := workload.floor) is None:
         passes = traffic.of_passes(report)
         floor = passes["forward"].floor_bytes, passes["backward"].floor_bytes if "backward" in passes else 0
@@ -36,13 +37,13 @@ def count(workload: Workload, arch: str) -> Record:
         "floor": list(floor),
         "allowed": list(workload.allowed or floor),
         "saved_bytes": report.saved_bytes,
-        "counts": {TOPSC: totals(moved), EAGER: totals(_eager(workload.reference, given))},
+        "counts": {TOPSC: totals(moved, again), EAGER: totals(_eager(workload.reference, given))},
     }
 
 
-def totals(passes: Sequence[Sequence[int]]) -> Record:
-    """From the bytes of each launch of each pass."""
-    return {"launches": [len(moved) for moved in passes], "bytes": [sum(moved) for moved in passes]}
+def totals(passes: Sequence[Sequence[int]], again: int = 0) -> Record:
+    """From the distinct bytes of each launch of each pass, and those that both should read `again` from DRAM."""
+    return {"launches": [len(moved) for moved in passes], "bytes": [sum(moved) for moved in passes], "again": again}
 
 
 class _Meter(TorchDispatchMode):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from topsc.bench.host import BARE, WRAPPER
@@ -66,10 +66,10 @@ def text(results: Record) -> str:
     return "\n\n".join([*(table.text() for table in tables(results)), *absent])
 
 
-def over_floor(record: Record, contender: str) -> float | None:
+def over_floor(record: Record, contender: str, from_dram: bool = False) -> float | None:
     """Both passes together."""
-    floor = sum(record.get("floor", ()))
-    return sum(record["counts"][contender]["bytes"]) / floor if floor else None
+    floor, counts = sum(record.get("floor", ())), record["counts"][contender]
+    return (sum(counts["bytes"]) + from_dram * counts.get("again", 0)) / floor if floor else None
 
 
 def share_of_copy(record: Record, contender: str, results: Record) -> float | None:
@@ -89,7 +89,11 @@ def _counts(records: Records, results: Record) -> Table:
         if contender not in record["counts"]:
             return ["", ""]
         launches = record["counts"][contender]["launches"]
-        return ["{} + {}".format(*launches), _shown(over_floor(record, contender))]
+        return ["{} + {}".format(*launches), ratios([record], contender)]
+
+    def ratios(own: Collection[Record], contender: str) -> str:
+        distinct, dram = (_shown(_geometric_mean(over_floor(r, contender, how) for r in own)) for how in (False, True))
+        return distinct if dram == distinct else f"{distinct} ({dram})"
 
     def not_behind(record: Record, peer: str) -> bool:
         theirs, mine = record["counts"][peer], record["counts"][TOPSC]
@@ -109,7 +113,7 @@ def _counts(records: Records, results: Record) -> Table:
     for name in names:
         counted = {op: record for op, record in records.items() if name in record["counts"]}
         total.append(str(sum(sum(record["counts"][name]["launches"]) for record in counted.values())))
-        total.append(_shown(_geometric_mean(over_floor(record, name) for record in counted.values())))
+        total.append(ratios(counted.values(), name))
         if name != TOPSC:
             better = [op for op, record in counted.items() if ahead(record, name)]
             level = [op for op, record in counted.items() if not_behind(record, name) and op not in better]
@@ -120,6 +124,8 @@ def _counts(records: Records, results: Record) -> Table:
     )
     arch = results["machine"]["arch"]
     title = f"Launches (forward + backward) and bytes over the floor (both passes), planned for {arch}."
+    if any("(" in cell for row in rows for cell in row[1:]):
+        title += " In brackets is the estimated traffic to DRAM, where that is more."
     if len(rows) > 1:
         rows.append(total)
         title += " The last row has the sums of launches and the geometric means of bytes."
