@@ -63,7 +63,8 @@ class Extents:
         has_weight = any(read.vars == set(dim.vars) and read not in body.data for read in body.reads)
         if eighth < 2 or not self.is_steady(dim) or not (has_weight or self.facts.divides(eighth // 2, extent)):
             return None
-        return next(count * eighth for count in range(5, 9) if count == 8 or self.at_most(dim, count * eighth))
+        width = next(count * eighth for count in range(5, 9) if count == 8 or self.at_most(dim, count * eighth))
+        return width if self.facts.at_most(width - eighth + 1, extent) else None  # only the last chunk has a mask
 
     def needs_no_mask(self, tiling: Tiling, dim: Dim, is_row: bool) -> bool:
         """It asks only about a steady lane or a row, since each answer is a kernel of its own."""

@@ -103,9 +103,10 @@ def test_counts_are_those_of_arithmetic():
     half = 2 * 4 * 64 * 2
     found = counts.count(dataclasses.replace(made, floor=None, allowed=None), "sm_90")
     assert found["floor"] == [3 * half, 5 * half]
-    assert found["counts"]["topsc"] == {"launches": [1, 1], "bytes": [3 * half, 5 * half]}
+    assert found["counts"]["topsc"] == {"launches": [1, 1], "bytes": [3 * half, 5 * half], "again": 0}
     # silu and mul; then two muls, silu's gradient and a cat
-    assert found["counts"]["eager"] == {"launches": [2, 4], "bytes": [(2 + 3) * half, (3 + 3 + 3 + 4) * half]}
+    eager = [(2 + 3) * half, (3 + 3 + 3 + 4) * half]
+    assert found["counts"]["eager"] == {"launches": [2, 4], "bytes": eager, "again": 0}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -124,7 +125,7 @@ def test_an_ops_graph_as_pytorch_neither_widens_nor_stores_a_constant():
     op = topsc.loads("op f(x: [N]) { return flip(x, 0) * 2 + 1 }").f
     x = torch.empty(100, dtype=torch.bfloat16, device="meta")
     found = counts.count(Workload("f", op, lambda device: [x], as_pytorch(op, [x])), "sm_90")
-    assert found["counts"]["eager"] == {"launches": [3, 0], "bytes": [3 * 2 * x.nbytes, 0]}
+    assert found["counts"]["eager"] == {"launches": [3, 0], "bytes": [3 * 2 * x.nbytes, 0], "again": 0}
 
 
 def test_variants_are_counted_for_each_kernel():
@@ -473,7 +474,7 @@ def test_inductors_plan_for_swiglu_is_at_the_floor(no_gpu, tmp_path):
         benchmark.main(["swiglu", "--parts", "counts", "--inductor", sys.executable, "--out", str(tmp_path / "o")]) == 0
     )
     found = json.loads((tmp_path / "o" / "results.json").read_text())["workloads"]["swiglu"]
-    assert found["counts"]["torch.compile"] == {"launches": [1, 1], "bytes": found["floor"]}
+    assert found["counts"]["torch.compile"] == {"launches": [1, 1], "bytes": found["floor"], "again": 0}
 
 
 @pytest.mark.parametrize("name", COMMON)

@@ -122,8 +122,9 @@ def test_the_graph_keeps_a_default():
 
 def test_triton_is_python_with_the_kernels_of_the_passes_asked_for():
     compile(show("swiglu"), "kernels.py", "exec")
-    assert re.findall(r"^def (\w+)", show("swiglu"), re.M) == ["sigmoid", "swiglu", "sigmoid", "swiglu_backward"]
-    assert re.findall(r"^def (\w+)", show("swiglu", "--pass", "backward"), re.M) == ["sigmoid", "swiglu_backward"]
+    helpers = ["reciprocal", "sigmoid", "lesser"]
+    assert re.findall(r"^def (\w+)", show("swiglu"), re.M) == [*helpers, "swiglu", *helpers, "swiglu_backward"]
+    assert re.findall(r"^def (\w+)", show("swiglu", "--pass", "backward"), re.M) == [*helpers, "swiglu_backward"]
     assert "# backward: no launch" in show("join")
 
 
