@@ -93,9 +93,12 @@ def suits_one_program(rows: Size, length: Size, neighbours: Size, facts: Facts, 
     return facts.at_most(length * taken, 4 * target.row) or facts.at_most(taken * target.processors, rows)
 
 
-def holds_totals(length: Size, itemsize: int, facts: Facts, target: Target) -> bool:
-    """Whether a program can keep totals of so many bytes for each element of a long row, which it then reads twice."""
-    return facts.at_most(length * max(8, itemsize), 16 * target.row) and facts.divides(16, length)
+def holds_totals(length: Size, totals: int, data: int, facts: Facts, target: Target) -> bool:
+    """Whether a program can keep totals for a long row, which it then reads twice. The bytes are for each element.
+
+    Of its data, only so much is in flight at a time.
+    """
+    return facts.at_most(length * max(12, totals + min(data, 8)), 24 * target.row) and facts.divides(16, length)
 
 
 def has_too_many_segments(count: int, target: Target) -> bool:

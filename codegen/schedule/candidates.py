@@ -236,6 +236,8 @@ class Tiler:
         # Triton pipelines only an innermost loop, and none that checks an index.
         if body.finishing or self._few_rows or any(access.address.lookups for access in body.accesses):
             return
+        if not body.reductions or not self._is_in_words:
+            return
         if self.takes_rows and is_held and not body.columns:
             rows = tuple(dim for dim in body.dims if dim.outer)
             plain = [replace(shape, shared=rows)] if rows and self._fitting(shape) <= 2 else []
@@ -246,6 +248,12 @@ class Tiler:
         for tiling in (replace(each, depth=depth) for each in plain for depth in _DEPTHS):
             if 0 < self._profile.demand(tiling).buffers <= self.target.buffers:
                 yield tiling
+
+    @cached_property
+    def _is_in_words(self) -> bool:
+        """Whether rows start on a word, without which Triton makes no asynchronous copy."""
+        extents = (extent for dim in self.body.dims if dim.lane for extent in self.extents.of[dim])
+        return self.body.itemsize >= 4 or all(self.facts.divides(4, extent) for extent in extents)
 
     def _fitting(self, tiling: Tiling) -> int:
         return model.resident_programs(self._profile.demand(tiling), self.target)

@@ -94,9 +94,11 @@ class Fuser:
         self._readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
         self._other_readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}  # that the first could not take
         self._demand: Counter[Hashable] = Counter()
+        self._pieces: list[Piece] = []
 
     def fuse(self, pieces: list[Piece], reused: Container[Node]) -> list[Piece]:
         """Returns the pieces that must wait. `reused` has the reductions that are broadcast back."""
+        self._pieces = pieces
         for piece in pieces:
             self._demand.update({self._region(load).key for s in piece.segments for load in self._needs(piece, s)})
         first = [piece for piece in pieces if piece.target in reused]
@@ -238,7 +240,11 @@ class Fuser:
             return self.facts.at_most(COLUMNS, volume(gone))
         totals = [piece, *(member.piece for member in host.nest.members if member.partials)]
         itemsize = sum(held_as(each.target).itemsize for each in totals)
-        return len(kept) == 1 and holds_totals(volume(kept), itemsize, self.facts, self.target)
+        own = {load.tensor for load in major(segment.value.loads)}
+        every = (major(each.value.loads) for other in self._pieces for each in other.segments)
+        beside = (loads for loads in every if any(load.tensor in own for load in loads))
+        data = max((sum(load.dtype.itemsize for load in loads) for loads in beside), default=0)
+        return len(kept) == 1 and holds_totals(volume(kept), itemsize, data, self.facts, self.target)
 
     def _can_spread(self, nest: LoopNest) -> bool:
         if any(member.partials for member in nest.members):

@@ -161,7 +161,12 @@ class _Scheduler:
             if nest.members:
                 body, use = separate(nest, self.memory, written, self.lowering.origins)
                 uses.setdefault(body, []).append(use)
-        tilers = [Tiler(body, own, self.facts, self.target) for body, own in uses.items()]
+        # Each listed use is a copy of its body, and Triton gives each copy buffers of its own.
+        copies = sum(
+            len(own) if len(own) <= self.target.branches else 1 for body, own in uses.items() if body.reductions
+        )
+        target = replace(self.target, buffers=self.target.buffers // max(1, copies))
+        tilers = [Tiler(body, own, self.facts, target) for body, own in uses.items()]
         warps = self.target.warps or max(tiler.wanted_warps() for tiler in tilers)
         name = unused_name("partials", self.names) if fuser.partials else ""
         groups, split = lay_out(fuser.partials, [tiler.tile(warps) for tiler in tilers], name)

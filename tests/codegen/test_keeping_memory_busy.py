@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import topsc
+from topsc.codegen import planner
+from topsc.codegen.cost.target import TARGETS
+from topsc.dsl.symbolic.facts import Facts
 from topsc.runtime.launch.tuning import Choices
 
 ROWS = {
@@ -170,10 +173,40 @@ def test_a_second_sweep_that_no_cache_can_hold_counts_in_full():
     assert launch.dram_bytes == pytest.approx(2 * launch.bytes_read + launch.bytes_written, rel=0.01)
 
 
-@pytest.mark.parametrize(("width", "times"), [(16384, 1), (20000, 2)])
+@pytest.mark.parametrize(("width", "times"), [(12288, 1), (16384, 2), (20000, 2)])
 def test_the_gradients_of_two_weights_share_a_sweep_of_a_wide_row(width, times, compiled):
     op = topsc.loads("op f" + ROWS["a norm"][0]).f
     shapes = (8192, width), (width,), (width,)
     launch = op.inspect(*(torch.empty(shape, device="meta", requires_grad=True) for shape in shapes)).backward[0]
-    assert launch.dram_bytes <= times * launch.bytes_read + launch.bytes_written
+    assert launch.dram_bytes <= 1.02 * (2 * times + 1) * 8192 * width * 4
     held("a norm", 5, width)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [12288, 14336, 16384])
+def test_no_row_of_a_wide_norm_leaves_partial_results_of_its_own(width, dtype):
+    op = topsc.loads("op f(x: [N, D], r: [N, D], w: [D], b: [D]) { return x + r, layer_norm(x + r) * w + b }").f
+    x, r, w, b = (meta(*shape, dtype=dtype) for shape in [(8192, width)] * 2 + [(width,)] * 2)
+    assert sum(launch.bytes_written for launch in op.inspect(x, r, w, b).backward) < 1.1 * x.nbytes
+
+
+def test_the_pipelines_of_one_kernel_share_its_shared_memory():
+    op = topsc.loads("op f(xs: list[_, D]) { return [softmax(x) for x in xs] }").f
+    (launch,) = op.inspect([meta(rows, 131072).detach() for rows in (1000, 2000, 3000)], arch="sm_80").forward
+    assert launch._binary.metadata.shared <= 99 << 10
+
+
+def test_rows_that_start_inside_a_word_are_not_pipelined():
+    op = topsc.loads("op f(x: [N, D]) { return softmax(x) }").f
+    assert [tiling.depth for tiling in tilings(op.inspect(meta(8192, 20001)).forward)] == [1]
+
+
+def test_a_general_plan_takes_no_chunks_of_a_row_that_may_be_short():
+    text = "op f(x: [N, 1024], w: [1024], skip: [K]) { return layer_norm(x[:, K:]) * w[K:] }"
+    graph = topsc.loads(text).f.inspect(meta(4, 1024), meta(1024), meta(16)).forward_pass
+    plan = planner.plan(graph.graph, Facts(graph.values, general=True), TARGETS["sm_90"])
+    assert [group.tiling.chunks for launch in plan.launches for group in launch.step.groups] == [1]
