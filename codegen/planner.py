@@ -11,10 +11,12 @@ from topsc.codegen.lower.buffers import Buffer
 from topsc.codegen.lower.instructions import select_instructions
 from topsc.codegen.lower.layouts import place
 from topsc.codegen.lower.strategies import choose_strategies
+from topsc.codegen.lower.takes import with_takes_first
 from topsc.codegen.plan import Launch, Plan
 from topsc.codegen.schedule.ir import Schedule, Step
 from topsc.codegen.schedule.scheduler import schedule
 from topsc.dsl.ir.graph import Graph
+from topsc.dsl.ir.rebuilding import values_only
 from topsc.dsl.ir.rounding import with_rounding
 from topsc.dsl.symbolic.facts import Facts
 
@@ -23,6 +25,7 @@ def plan(
     graph: Graph, facts: Facts, target: Target, out: frozenset[str] = frozenset(), deterministic: bool = False
 ) -> Plan:
     """The plan holds for every call that keeps `facts.guards`. The caller gives the outputs named in `out`."""
+    graph = values_only(graph)
     placement = place(graph, facts, out)
     firsts: dict[Buffer, int] = {}
     for number, result in enumerate(placement.results):
@@ -31,14 +34,14 @@ def plan(
     if not firsts:
         return Plan(placement.inputs, placement.results)
     graph = replace(graph, outputs=tuple(graph.outputs[number] for number in firsts.values()))
-    graph = select_instructions(choose_strategies(with_rounding(graph), facts, target, deterministic))
+    graph = with_takes_first(select_instructions(choose_strategies(with_rounding(graph), facts, target, deterministic)))
     made = schedule(graph, placement, list(firsts), facts, target)
     launches = tuple(_launch(made, step, number) for number, step in enumerate(made.steps))
     return Plan(placement.inputs, placement.results, made.scratch, launches, made)
 
 
 def layouts_only(graph: Graph, facts: Facts, out: frozenset[str]) -> Plan:
-    placement = place(graph, facts, out)
+    placement = place(values_only(graph), facts, out)
     return Plan(placement.inputs, placement.results)
 
 

@@ -80,6 +80,12 @@ ELEMENTWISE = {
     "abs": _Row(1, "numbers", lambda g, y, x: g * x.sign(), edge="kink", is_nonnegative=True),
     "sign": _Row(1, "numbers", edge="step"),
     "floor": _Row(1, "numbers", in_kernels=("floor", None), edge="step"),
+    "ceil": _Row(1, "numbers", in_kernels=("ceil", None), edge="step"),
+    "round": _Row(1, "numbers", in_kernels=("nearest", "nearest_f64"), length=5, edge="step"),
+    "exp2": _Row(
+        1, "floats", lambda g, y, x: g * y * math.log(2),
+        in_kernels=("exp2", None), length=5, magnifies=True, is_nonnegative=True,
+    ),
     "exp": _Row(
         1, "floats", lambda g, y, x: g * y, in_kernels=("exp", None), length=8, magnifies=True, is_nonnegative=True
     ),
@@ -87,6 +93,7 @@ ELEMENTWISE = {
         1, "floats", lambda g, y, x: g * (y + 1), in_kernels=("expm1", "expm1_f64"), length=18, magnifies=True
     ),
     "log": _Row(1, "floats", lambda g, y, x: g / x, length=20, pole=0, edge="root"),
+    "log2": _Row(1, "floats", lambda g, y, x: g / (x * math.log(2)), length=20, pole=0, edge="root"),
     "log1p": _Row(
         1, "floats", lambda g, y, x: g / (x + 1), in_kernels=("log1p", "log1p"), length=30, pole=-1, edge="root"
     ),
@@ -110,11 +117,17 @@ ELEMENTWISE = {
     "and": _Row(2, "bits", sign="&", in_torch="bitwise_and"),
     "or": _Row(2, "bits", sign="|", in_torch="bitwise_or"),
     "xor": _Row(2, "bits", sign="^", in_torch="bitwise_xor"),
+    "lshift": _Row(2, "bits", sign="<<", in_torch="bitwise_left_shift"),
+    "rshift": _Row(2, "bits", sign=">>", in_torch="bitwise_right_shift"),
     "not": _Row(1, "bits", sign="~", in_torch="bitwise_not"),
 }  # fmt: skip
 
 COMPARISONS = frozenset(_COMPARISONS)
 """Their result is a bool. Any other op's operands and result share one dtype."""
+
+
+TO_WHOLE = frozenset(["floor", "ceil", "round"])
+"""They leave an integer as it is."""
 
 
 def operators() -> dict[str, str]:

@@ -59,7 +59,7 @@ class Builder(Transformer):
 
     disjunction = conjunction = _run(syntax.Logic)
     comparison = _run(syntax.Comparison)
-    bit_or = bit_xor = bit_and = sum = product = power = _run(syntax.Arithmetic)
+    bit_or = bit_xor = bit_and = shift = sum = product = power = _run(syntax.Arithmetic)
 
     def file(self, parts: Parts) -> tuple[Any, ...]:
         return _nodes(parts)
@@ -74,11 +74,32 @@ class Builder(Transformer):
             tuple(part for part in parts if isinstance(part, syntax.Parameter)),
             next((part for part in parts if isinstance(part, syntax.Expression)), None),
             tuple(part for part in parts if isinstance(part, syntax.Statement)),
+            backward=parts[-1] if isinstance(parts[-1], syntax.Backward) else None,
         )
 
+    def backward(self, parts: Parts) -> syntax.Backward:
+        words = [part for part in parts if isinstance(part, Word)]
+        names = tuple(_name(word) for word in words if word.kind == "NAME")
+        body = tuple(part for part in parts if isinstance(part, syntax.Statement))
+        return syntax.Backward(_span(parts[0], next(word for word in words if word.text == ")")), names, body)
+
     def parameter(self, parts: Parts) -> syntax.Parameter:
-        default = parts[4] if len(parts) > 3 else None
-        return syntax.Parameter(_span(parts[0], parts[-1]), parts[0].text, parts[2], default)
+        mutable = parts[1].text != ":"
+        name, _, kind, *default = parts[mutable:]
+        return syntax.Parameter(_span(parts[0], parts[-1]), name.text, kind, default[1] if default else None, mutable)
+
+    def update(self, parts: Parts) -> syntax.Assign:
+        """`x[i] += e` is `x[i] = x[i] + (e)`, which assigns to `x`."""
+        *left, sign, value = parts
+        name, span = _name(left[0]), _span(parts[0], value)
+        place = self.index([name, *left[1:]]) if left[1:] else None
+        if sign.text != "=":
+            value = syntax.Arithmetic(span, (place or name, value), (syntax.Operator(sign.span, sign.text[:-1]),))
+        return syntax.Assign(span, syntax.Replaced(span, place, value) if place else value, name)
+
+    def invoke(self, parts: Parts) -> syntax.Invoke:
+        call = self.call([_name(parts[0]), *parts[1:]])
+        return syntax.Invoke(call.span, call)
 
     def assign(self, parts: Parts) -> syntax.Assign:
         return syntax.Assign(_span(parts[0], parts[-1]), parts[-1], parts[0])

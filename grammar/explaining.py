@@ -5,7 +5,7 @@ from topsc.grammar.lexer import CONSTANTS, KEYWORDS, Token
 from topsc.grammar.source import Source, Span
 
 _OP_FORM = "an op is written `op name(x: [N, D]) { return ... }`"
-_OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "&", "|", "^"})
+_OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", ">>"})
 _OPERANDS = frozenset({"NAME", "NUMBER", "STRING", *CONSTANTS})
 _FOREIGN_STATEMENTS = {
     "if": "there is no `if` statement; write `a if flag else b`, or where(mask, a, b)",
@@ -38,25 +38,22 @@ def _unexpected(token: Token) -> str:
 
 
 def _in_body(before: list[Token], token: Token, after: list[Token]) -> tuple[str, str | None, Token]:
-    first, previous = (before[0], before[-1]) if before else (token, token)
+    first = before[0] if before else token
     kinds = [token.kind for token in before]
     if first.text in _FOREIGN_STATEMENTS and "=" not in kinds and token.kind != "=":
         if first.kind in KEYWORDS and after and after[0].kind == "=":
             return f"{first.text!r} is a keyword, and cannot be a name", None, first
         return f"a statement cannot start with {first.text!r}", _FOREIGN_STATEMENTS[first.text], first
-    if (token.kind == "=" and previous.kind in _OPERATORS) or (kinds == ["NAME"] and token.kind in _OPERATORS):
-        operator = previous if token.kind == "=" else token
-        if token.kind == "=" or (after and after[0].kind == "="):
-            hint = f"write {first.text} = {first.text} {operator.text} ..."
-            return f"there is no {operator.text}= operator", hint, operator
-    if kinds == ["NAME"] and token.kind == "[":
-        return "tensors cannot be written in place", "build the new value with concat, pad or where", token
+    if kinds == ["NAME"] and token.kind in _OPERATORS and after and after[0].kind == "=":
+        return f"{token.text}= is written with no space", None, token
+    if kinds[:2] == ["NAME", "["] and "=" not in kinds and token.kind in ("[", ","):
+        return "an assignment to elements has one name and one index", "write x[i, j] = ...", token
     if kinds == ["NAME"] and token.kind == ":":
         return "only parameters have types", f"write {first.text} = ...", token
     if not before and token.kind in _OPERATORS:
         hint = "to continue a statement on the next line, put it in parentheses"
         return f"a statement cannot start with {token.text!r}", hint, token
-    if not {"=", "return", "require"} & set(kinds):
+    if not {"=", "AUGMENT", "return", "require"} & set(kinds):
         if token.kind in KEYWORDS | set(CONSTANTS) and after and after[0].kind in ("=", ","):
             return f"{token.text!r} is a keyword, and cannot be a name", None, token
         hint = "assign the value to a name, or put `return` before it"
@@ -72,8 +69,6 @@ def _expression_hint(kinds: list[str], token: Token) -> str | None:
         return "comments start with #"
     if token.kind in ("&", "|") and previous == token.kind:
         return "write `and` and `or` for flags, & and | for tensors"
-    if token.kind in ("<", ">") and previous == token.kind:
-        return "there are no shifts; write x * 2**n or x // 2**n"
     if token.kind == "*" and previous in ("(", "[", ","):
         return "there is no * unpacking; join lists with +"
     if token.kind == "=":
@@ -95,7 +90,9 @@ def _expression_hint(kinds: list[str], token: Token) -> str | None:
 
 def _outside_body(before: list[Token], token: Token, after: list[Token]) -> tuple[str, str | None, Token]:
     kinds = [token.kind for token in before]
-    if kinds[:1] == ["{"] and "}" not in kinds:
+    if "backward" in kinds and kinds.count("{") == 1:
+        return _unexpected(token), "a gradient is written `} backward(d_y) { return ... }`", token
+    if kinds[:1] == ["{"] and kinds.count("{") > kinds.count("}"):
         return "'{' is never closed", "add the missing '}' at the end of the op", before[0]
     if kinds == ["import"]:
         return "`import` needs a file name in quotes", 'write import "norms.tops"', token

@@ -16,7 +16,7 @@ from topsc.grammar.source import Source
 WIDTH = 120
 _INDENT = 4
 _OPENERS, _CLOSERS = ("(", "["), (")", "]")
-_ENDS_VALUE = frozenset(["NAME", "NUMBER", "STRING", "...", *_CLOSERS, *CONSTANTS])
+_ENDS_VALUE = frozenset(["NAME", "NUMBER", "STRING", "...", "backward", *_CLOSERS, *CONSTANTS])
 
 
 @dataclass
@@ -57,7 +57,7 @@ def format_source(source: Source) -> str:
 
 def _wants_blank(units: list[_Unit], place: int) -> bool:
     above, unit = units[place - 1], units[place]
-    if unit.kind == "}" or above.kind == "op":
+    if unit.kind in ("}", "backward") or any(word.kind == "{" for word in above.words):
         return False
     if above.kind == "import":
         following = next((units[i].kind for i in range(place, len(units)) if units[i].kind != "comment"), None)
@@ -90,12 +90,15 @@ class _Reader:
             trails = token.kind == "comment" and bool(units) and "\n" not in gap
             if token.kind == "}":
                 self.in_body = False
-            if not is_open and not trails:
+            is_joined = token.kind == "backward" and units[-1].words[-1].kind == "}"
+            if not is_open and not trails and not is_joined:
                 units.append(_Unit(_INDENT * self.in_body, gap.count("\n") > 1))
             if token.kind == "op":
                 _part_from_other_comments(units, self.ops[token.start].doc)
             words = units[-1].words
-            breaks = bool(words) and (words[-1].kind == "comment" or ("\n" in gap and token.kind != "{"))
+            breaks = bool(words) and (
+                words[-1].kind == "comment" or ("\n" in gap and token.kind not in ("{", "backward"))
+            )
             if token.kind == "comment":
                 words.append(_Word("comment", token.text, True, breaks, self.depth))
                 continue

@@ -20,7 +20,8 @@ _TOKEN = re.compile(
       (?P<NUMBER>0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+
         |(?:{_DIGITS}(?:\.(?!\.\.)(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?)
     | (?P<NAME>[^\W\d][\w\u0300-\u036f]*)
-    | (?P<mark>\.\.\.|->|\*\*|//|[<>=!]=|[-+*/%&|^~<>=()\[\]{{}},:.;\n])
+    | (?P<AUGMENT>(?:\*\*|//|<<|>>|[-+*/%&|^])=)
+    | (?P<mark>\.\.\.|->|\*\*|//|<<|>>|[<>=!]=|[-+*/%&|^~<>=()\[\]{{}},:.;\n])
     | (?P<STRING>"[^"\n]*"|'[^'\n]*')
     | (?P<comment>\#[^\n]*)
     | (?P<BROKEN>.)
@@ -43,7 +44,7 @@ _CHARACTER_HINTS = {
 
 
 class Token(NamedTuple):
-    """`kind` is NAME, NUMBER, STRING, END or BROKEN, or else the keyword or mark itself."""
+    """`kind` is NAME, NUMBER, STRING, AUGMENT, END or BROKEN, or else the keyword or mark itself."""
 
     kind: str
     text: str
@@ -107,7 +108,7 @@ def _bad_character(span: Span) -> Diagnostic:
 
 
 def _with_structure(raw: list[Token], source: Source, problems: list[Diagnostic]) -> list[Token]:
-    """Finds the ends of statements, and the places where `op`, `import` and `require` are keywords and not names."""
+    """Finds the ends of statements, and the places where a word such as `op` or `mut` is a keyword and no name."""
     raw = [*raw, *[Token("eof", "", len(source.text), len(source.text))] * 3]
     tokens: list[Token] = []
     opened: list[tuple[int, int]] = []  # each open bracket's place in `raw` and in `tokens`
@@ -118,6 +119,8 @@ def _with_structure(raw: list[Token], source: Source, problems: list[Diagnostic]
         if kind == "NAME" and token.text in ("op", "import", "require"):
             kind = _soft_keyword(raw, position, in_body and not opened and tokens[-1].kind in ("END", "{"))
             token = token._replace(kind=kind)
+        elif kind == "NAME" and not in_body and _is_header_keyword(token.text, tokens, raw[position + 1]):
+            token = token._replace(kind=token.text)
         if opened and kind in ("{", "}", "return", "op", "eof"):
             (at, kept), inner = opened[0], raw[opened[-1][0]]
             hint = f"add the missing {_CLOSERS[inner.kind]!r}"
@@ -161,7 +164,7 @@ def _next_statement(raw: list[Token], start: int, stop: int) -> int:
             after = position + 1
             while raw[after].kind in ("NAME", ","):
                 after += 1
-            if raw[after].kind == "=":
+            if raw[after].kind in ("=", "AUGMENT"):
                 return position
     return stop
 
@@ -173,6 +176,13 @@ def _forget_brackets_on_line(raw: list[Token], position: int, opened: list[tuple
         closes += (raw[position].kind in (")", "]")) - (raw[position].kind in _CLOSERS)
         position += 1
     del opened[max(closes, 0) :]
+
+
+def _is_header_keyword(word: str, before: list[Token], following: Token) -> bool:
+    previous = before[-1].kind if before else None
+    if word == "mut":
+        return previous in ("(", ",") and following.kind == "NAME"
+    return word == "backward" and previous == "}"
 
 
 def _soft_keyword(raw: list[Token], position: int, starts_statement: bool) -> str:

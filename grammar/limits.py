@@ -9,6 +9,8 @@ DEPTH = 200
 IMPORT_DEPTH = 50
 RANK = 32
 LIST_LENGTH = 65_536
+TOP = 1_024
+"""What `topk` picks from a row."""
 STEPS = 200_000
 """Expressions in a file's ops, inlined and unrolled. A call or a long list counts as several."""
 SIZE_TERMS = 1_000

@@ -74,10 +74,11 @@ def _parse_item(tokens: list[Token], source: Source, problems: list[Diagnostic])
     while isinstance(outcome := _feed(tokens, source), int):
         kinds = [token.kind for token in tokens]
         opening = kinds.index("{") if "{" in kinds and kinds[0] == "op" else len(kinds)
-        in_body = opening < outcome < len(kinds) and "}" not in kinds[opening:outcome]
+        braces = [kind for kind in kinds[opening:outcome] if kind in ("{", "}")]
+        in_body = opening < outcome < len(kinds) and braces[-1] == "{"
         start, stop = 0, opening
         if in_body:
-            start = next(i + 1 for i in range(outcome - 1, -1, -1) if kinds[i] == "END" or i == opening)
+            start = next(i + 1 for i in range(outcome - 1, -1, -1) if kinds[i] in ("END", "{"))
             stop = next((i for i in range(outcome, len(kinds)) if kinds[i] == "END"), len(kinds))
         elif outcome > opening:
             start, stop = opening, len(kinds)
@@ -100,7 +101,8 @@ def _blanked(statement: list[Token]) -> list[Token]:
     broken = first._replace(kind="BROKEN")
     if "return" in kinds:
         return [first._replace(kind="return"), broken]
-    names = [token for token in statement[: kinds.index("=") if "=" in kinds else 0] if token.kind == "NAME"]
+    left = statement[: kinds.index("=") if "=" in kinds and kinds[:2] != ["NAME", "["] else 0]
+    names = [token for token in left if token.kind == "NAME"]
     if not names:
         return [first._replace(kind="require"), broken]
     targets = [token for name in names for token in (name, name._replace(kind=","))]
@@ -122,7 +124,7 @@ def _docstring(op: syntax.Op, comment_ending_at: dict[int, Span]) -> str:
 
 
 def _limit_depth(op: syntax.Op) -> None:
-    roots = [op.result, *(s.value for s in op.body), *(e for p in op.parameters for e in (p.type, p.default))]
+    roots = [op.result, *(s.value for s in op.statements), *(e for p in op.parameters for e in (p.type, p.default))]
     # A tree is never deeper than its text is long.
     level = [root for root in roots if root and root.span.end - root.span.start > limits.DEPTH]
     for _ in range(limits.DEPTH):

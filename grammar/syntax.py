@@ -127,6 +127,14 @@ class Index(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class Replaced(Expression):
+    """What `x[i] = e` assigns to `x`."""
+
+    place: Index
+    value: Expression
+
+
+@dataclass(frozen=True, eq=False)
 class Attribute(Expression):
     """Never valid. It is parsed so that `x.sum()` and `torch.cat` get a hint."""
 
@@ -171,6 +179,11 @@ class Assign(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Invoke(Statement):
+    """A call that is made for what it does to its `mut` arguments."""
+
+
+@dataclass(frozen=True, eq=False)
 class Require(Statement):
     message: str | None
 
@@ -186,6 +199,16 @@ class Parameter:
     name: str
     type: Expression
     default: Expression | None
+    mutable: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """An op's own gradient. Its span is that of its header."""
+
+    span: Span
+    cotangents: tuple[Name, ...]
+    body: tuple[Statement, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +219,12 @@ class Op:
     result: Expression | None
     body: tuple[Statement, ...]
     doc: str = ""
+    backward: Backward | None = None
+
+    @property
+    def statements(self) -> tuple[Statement, ...]:
+        """Those of the body, and of any backward block."""
+        return (*self.body, *(self.backward.body if self.backward else ()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Place, Predicate, Var
+from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Place, Predicate, Probe, Var, index_of
+from topsc.codegen.lower.pieces import volume
 from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
 
@@ -23,6 +24,15 @@ class Visit:
     predicate: Predicate
 
 
+def _without_probes(access: Visit, tensor: Node) -> Visit:
+    """A search, or a sum over a segment, may visit all of an axis."""
+    probed = [any(isinstance(term, Probe) or term.value.probes for term in index.lookups) for index in access.place]
+    if not any(probed):
+        return access
+    whole = (index_of(Var(f"probe{axis}", extent)) for axis, extent in enumerate(tensor.shape))
+    return Visit(tuple(new if hit else old for hit, old, new in zip(probed, access.place, whole, strict=True)), ())
+
+
 class Census:
     """A looked-up index is taken to name a new element each time, as far as the axis has them: the most that it can."""
 
@@ -32,6 +42,7 @@ class Census:
         self.np = numpy
         self.values = values
         self.memo: dict[Atom, int] = {}
+        self._starts: dict[tuple[Hashable, Size], int] = {}
 
     def number(self, size: Size) -> int:
         return size.evaluate(self.values, self.memo)
@@ -44,6 +55,7 @@ class Census:
 
         Axes that share no variable vary apart, so an access is a product of sets, one for each group of coupled axes.
         """
+        accesses, self._starts = [_without_probes(access, tensor) for access in accesses], {}
         axes = [axis for axis, stride in enumerate(strides) if self.number(stride)]
         extents = [self.number(extent) for extent in tensor.shape]
         whole = math.prod(extents[axis] for axis in axes)
@@ -112,9 +124,17 @@ class Census:
                 case Lookup(position, extent):
                     for var in sorted(position.vars, key=lambda var: var.name):
                         value = value * self.number(var.extent) + grid[var]
-                    value = value % max(1, self.number(extent))
+                    value = (value + self._start(term)) % max(1, self.number(extent))
             result = result + value * self.number(step)
         return result
+
+    def _start(self, lookup: Lookup) -> int:
+        """Where its elements are taken to begin: after those of other indices, but not of the same in other loops."""
+        value = lookup.value
+        key = tuple((load.tensor, *(index.offset for index in load.place)) for load in value.loads), volume(value.vars)
+        if key not in self._starts:
+            self._starts[key] = sum(self.number(count) for _, count in self._starts)
+        return self._starts[key]
 
     def _union(self, sets: list[list[Any]], among: frozenset[int], known: dict[Any, int]) -> int:
         """The size of a union of products: points of the first group that lie in the same sets count alike."""

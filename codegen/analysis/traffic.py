@@ -44,15 +44,15 @@ def cost_of(step: Step, values: Values) -> Cost:
     for use in uses:
         for member in use.members:
             piece, itemsize = member.piece, held_as(member.piece.target).itemsize
-            if piece.op == "add":
+            if piece.scatter is not None:
                 touched = census.distinct(piece.target, step.written[piece.target].strides, [Visit(piece.place, ())])
-                read += touched * itemsize
+                read += touched * itemsize * (piece.op == "add")
                 written += touched * itemsize
             elif not member.partials and piece.target in step.written:
                 written += census.volume(piece.axes) * itemsize
             for segment in piece.segments:
                 flops += census.volume(piece.axes + segment.axes) * (
-                    piece.op != "store" and segment.value.dtype.is_float
+                    piece.op not in ("store", "put") and segment.value.dtype.is_float
                 )
         for value in _scalars(use):
             if isinstance(value, Apply) and value.op != "convert" and value.args[0].dtype.is_float:

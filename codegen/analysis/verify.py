@@ -59,19 +59,23 @@ def loads_follow_their_stores(schedule: Schedule, census: Census) -> Faults:
 
 
 def stores_cover_each_tensor_once(schedule: Schedule, census: Census) -> Faults:
-    """Of a value that only later steps read, the parts that none reads may be left out."""
-    results = {each for each in schedule.placement.results if isinstance(each, Buffer)}
+    """Of a value that only later steps read, the parts that none reads may be left out, as may those of an input."""
+    results = {each for each in schedule.placement.results if isinstance(each, Buffer)} - set(schedule.placement.inputs)
     pieces: dict[Buffer, list[Piece]] = {buffer: [] for buffer in results}
     for step in schedule.steps:
         for piece in _stores(step):
-            pieces.setdefault(step.written[piece.target].base, []).extend([piece] * (piece.op != "add"))
+            is_first = piece.op == "store" or (piece.op == "put" and not piece.turn)
+            buffer = step.written[piece.target].base
+            is_counted = is_first and (piece.op == "store" or buffer not in schedule.placement.inputs)
+            pieces.setdefault(buffer, []).extend([piece] * is_counted)
     for buffer, own in pieces.items():
         whole, stored = census.number(product(buffer.shape)), sum(census.volume(piece.axes) for piece in own)
         if stored > whole or (stored < whole and buffer in results):
             yield f"{stored} elements are stored in the {whole} of {buffer.name}"
         if len(own) > 1 and 0 < whole <= _MOST_LISTED:
             visits = [Visit(piece.place, ()) for piece in own if census.volume(piece.axes)]
-            if census.distinct(own[0].target, buffer.shape, visits) < stored:
+            is_known = all(piece.op == "store" for piece in own)
+            if is_known and census.distinct(own[0].target, buffer.shape, visits) < stored:
                 yield f"some elements of {buffer.name} are stored twice"
 
 
@@ -114,6 +118,8 @@ def blocks_suit_their_dims(schedule: Schedule, census: Census) -> Faults:
             for extent in map(census.number, dict.fromkeys(group.values(dim.extent))):
                 if dim in tiling.one_block and extent > block:
                     yield f"{extent} elements do not fit in one block of {block}"
+                if dim in group.body.scanned and (dim not in tiling.one_block or tiling.chunks > 1):
+                    yield f"a scan of {extent} elements is not in one block"
                 if extent < block - tiling.blocks[dim]:
                     yield f"{extent} elements end before the last chunk, and only that has a mask"
                 if dim in tiling.unmasked and (extent != block if dim in tiling.one_block else extent % block):

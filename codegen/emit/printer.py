@@ -102,6 +102,8 @@ def _simple(statement: Statement) -> str:
             return f'tl.atomic_add({items}, sem="relaxed")' if atomic else f"tl.store({items})"
         case ir.Assert(condition, message):
             return f'tl.device_assert({text(condition)}, "{message}")'
+        case ir.Barrier():
+            return "tl.debug_barrier()"
         case ir.Invocation(function, args):
             return f"{function}({_items(args)})"
     raise NotImplementedError(statement)
@@ -144,6 +146,8 @@ def _atom(x: Expr) -> str:
             return f"{_bound(x.args[0]).at(ATOM)}[{', '.join(':' if kept else 'None' for kept in x.attribute)}]"
         case "cast":
             return f"{_bound(x.args[0]).at(ATOM)}.to({text(x.args[1])})"
+        case "bitcast":
+            return f"{_bound(x.args[0]).at(ATOM)}.to({text(x.args[1])}, bitcast=True)"
         case "load":
             return f"tl.load({_items(x.args)})"
         case "intrinsic":

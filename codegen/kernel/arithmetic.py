@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.ir import Expr
-from topsc.codegen.kernel.tiles import cast, filled, helper, infix, intrinsic, literal, prefix
+from topsc.codegen.kernel.tiles import cast, elementwise, filled, helper, infix, intrinsic, literal, prefix, type_of
 from topsc.codegen.lower.scalars import Apply, Literal
-from topsc.dsl.elementwise import ELEMENTWISE, operators
+from topsc.dsl.elementwise import ELEMENTWISE, TO_WHOLE, operators
 from topsc.dsl.ir.dtypes import DType
 
-_INFIX = {op: sign for op, sign in operators().items() if op not in ("floordiv", "mod", "pow")}  # Triton's differ
+_INFIX = {
+    op: sign for op, sign in operators().items() if op not in ("floordiv", "mod", "pow", "lshift", "rshift")
+}  # Triton's differ
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub": "xor"}
 _F8 = {DType.f8e4m3: (3, 7, 0x7E), DType.f8e5m2: (2, 15, 0x7C)}
 """The bits of the fraction, the bias of the exponent, and the code of what is too large."""
@@ -74,6 +77,23 @@ def _power(builder: FunctionBuilder, value: Apply, base: Expr, exponent: Expr) -
     return cast(helper("integer_power", base, strong(exponent, dtype)), dtype)
 
 
+def _shifted(value: Apply, x: Expr, by: Expr) -> Expr:
+    """As in PyTorch, a shift by a negative number, or by the width or more, leaves only the sign."""
+    bits, known = 8 * value.dtype.itemsize, value.args[1]
+    if isinstance(known, Literal) and isinstance(known.value, int) and 0 <= known.value < bits:
+        return infix(x, ELEMENTWISE[value.op].sign, by)
+    function = "shift_left" if value.op == "lshift" else "shift_right"
+    return cast(helper(function, x, strong(by, value.dtype), literal(bits)), value.dtype)
+
+
+def picked(best: Expr, place: Expr) -> Expr:
+    """One of the values along a tile's last axis."""
+    last = best.axes[-1]
+    slots = replace(intrinsic("arange", literal(0), last.length), axes=(last,))
+    chosen = intrinsic("where", infix(slots, "==", place), best, literal(0))
+    return replace(intrinsic("sum", chosen, literal(len(chosen.axes) - 1)), axes=chosen.axes[:-1])
+
+
 def applied(builder: FunctionBuilder, value: Apply, args: list[Expr]) -> Expr:
     op, source = value.op, value.args[-1].dtype
     if op == "convert":
@@ -100,7 +120,13 @@ def applied(builder: FunctionBuilder, value: Apply, args: list[Expr]) -> Expr:
             return infix(literal(-1.0), "*", x) if source.is_float else prefix("neg", x)
         case "not":  # the interpreter's ~ fails on unsigned integers
             return infix(x, "^", number(0xFF, source)) if source is DType.u8 else prefix("not", x)
-        case "abs" | "floor" | "sign" if source is DType.bool or (op == "floor" and source.is_integer):
+        case "bitcast":
+            return elementwise("bitcast", (x, type_of(value.dtype)))
+        case "lshift" | "rshift":
+            return _shifted(value, x, args[1])
+        case "ranked":
+            return picked(x, args[1])
+        case _ if (source is DType.bool and op in ("abs", "sign")) or (op in TO_WHOLE and not source.is_float):
             return x
         case "sign":
             x = builder.define("signed", x)

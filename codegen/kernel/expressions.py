@@ -12,6 +12,8 @@ from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.formals import Formals
 from topsc.codegen.kernel.ir import Assert, Expr, Store, TileAxis
 from topsc.codegen.kernel.loops import LoopWriter
+from topsc.codegen.kernel.probes import ProbeWriter
+from topsc.codegen.kernel.reductions import Reducer
 from topsc.codegen.kernel.tiles import (
     axes_of,
     cast,
@@ -28,9 +30,10 @@ from topsc.codegen.kernel.tiles import (
     widened,
 )
 from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predicate, Term, Var, index_of
-from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Scalar, ordered
-from topsc.codegen.schedule.bodies import Access, Dim, Phase, Read, Total, Write
+from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Probing, Running, Scalar, ordered
+from topsc.codegen.schedule.bodies import Access, Dim, Folded, Phase, Read, Total, Write
 from topsc.dsl.ir.dtypes import DType
+from topsc.dsl.ir.graph import NOWHERE
 from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number, evaluate
 from topsc.dsl.symbolic.sizes import Size
 from topsc.grammar.source import Span
@@ -38,6 +41,7 @@ from topsc.grammar.source import Span
 LONGEST_INLINE = 56
 _NOUNS = {"add": "plus", "sub": "minus", "mul": "times", "div": "over", "where": "chosen", "convert": "cast"}
 _NOUNS |= {"fma": "plus", "div_rn": "over", "sqrt_rn": "sqrt", "pow_rn": "pow", "quick_exp": "exp"}
+_NOUNS |= {"running": "sums", "probing": "found", "bitcast": "bits"}
 
 
 def _is_known(number: Number) -> bool:
@@ -54,6 +58,10 @@ def _width(x: Expr) -> int:
 def _as(x: Expr, dtype: DType) -> Expr:
     """Unlike `cast`, it takes a Python number too, which is what Triton may make of an argument."""
     return intrinsic("cast", x, type_of(dtype))
+
+
+def _joined(phases: list[Expr]) -> Expr:
+    return intrinsic("join", _joined(phases[::2]), _joined(phases[1::2])) if phases[1:] else phases[0]
 
 
 def _reassociated(pointers: Expr) -> Expr:
@@ -88,17 +96,20 @@ class ExpressionWriter:
             if isinstance(value.args[0], Read) and self.uses[value.args[0]] == 1
         }
         self.stems: dict[Scalar, str] = {}
+        self._probes: frozenset[Term] = frozenset()  # whose loops are open
 
     def _is_in_row(self, value: Scalar) -> bool:
         return not all(dim.outer for dim in self.body.dims_of(value.vars))
 
-    def prefetch(self, roots: list[Scalar]) -> None:
-        """Issues the loads that can be made now, so that they are in flight together."""
+    def prefetch(self, roots: list[Scalar], late: bool = False) -> None:
+        """Issues the loads that can be made now, so that they are in flight together; if asked, the `late` ones too."""
         waiting: set[Scalar] = set()
         for value in ordered(roots):
             if (isinstance(value, Total) and not self._known(value)) or not waiting.isdisjoint(value.operands):
                 waiting.add(value)
-            elif isinstance(value, Read) and self.loops.reaches(value.vars) and not self.loops.tiling.is_late(value):
+            elif not isinstance(value, Read) or value.probes or not self.loops.reaches(value.vars):
+                continue
+            elif late or not self.loops.tiling.is_late(value):
                 self.value(self.widening.get(value, value))
 
     def _known(self, value: Scalar) -> Expr:
@@ -106,6 +117,8 @@ class ExpressionWriter:
 
     def value(self, root: Scalar) -> Expr:
         for value in ordered([root], lambda value: self._known(value) is not None):
+            if not value.probes <= self._probes or self._known(value) is not None:  # its loop will make it, or has
+                continue
             made = self._built(value)
             if value not in self.widening:
                 made = self._named(value, made)
@@ -129,7 +142,8 @@ class ExpressionWriter:
         elif isinstance(read, Read):
             hint = self.stems[value] = self.formals.buffers[read.slot][0].name
         else:
-            noun = _NOUNS.get(value.op, value.op) if isinstance(value, Apply) else type(value).__name__.lower()
+            noun = value.op if isinstance(value, Apply | Folded) else type(value).__name__.lower()
+            noun = _NOUNS.get(noun, noun)
             hint = f"{stem}_{noun}" if stem else noun
             self.stems |= {value: stem} if stem and noun != "uniform" else {}
             if self.uses[value] <= 1 and _width(made) <= LONGEST_INLINE:
@@ -147,13 +161,51 @@ class ExpressionWriter:
                 tests = chain("&", self.tests(predicate))
                 assert tests is not None
                 return tests
+            case Apply("asserted", (claim,)):
+                self._assert(self._known(claim), [], "index out of range: offsets decrease or pass the end")
+                return self._known(claim)
             case Apply(_, args):
                 return applied(self.builder, value, [self._known(arg) for arg in args])
+            case Running():
+                return self._running(value)
+            case Folded(op, x, along, dtype):
+                axis, reducer = self.loops.axes(self.body.dims_of(along.vars)), Reducer(self.builder, op, dtype, "")
+                tile = reducer.masked(self._known(x), self.loops.mask(axis))
+                return reducer.result(reducer.fold([widened(tile, tuple(sorted({*tile.axes, *axis})))], axis))
+            case Probing():
+                return self._probing(value)
             case Read():
                 return self._read(value)
             case Phase(read, which):
                 return self.builder.find(self.loops.key(("phase", read, which), read.vars))
         raise AssertionError(f"{value} is used before it is reduced")
+
+    def _running(self, value: Running) -> Expr:
+        (dim,), x = self.body.dims_of(value.along.vars), strong(self._known(value.x), value.dtype)
+        if value.reverse and (live := self.loops.live(dim)):
+            x = intrinsic("where", live, x, number(0, value.dtype))
+        x = widened(x, tuple(sorted({*x.axes, self.loops.axis(dim)})))
+        return intrinsic("cumsum", x, literal(x.axes.index(self.loops.axis(dim))), *[literal(True)] * value.reverse)
+
+    def _probing(self, value: Probing) -> Expr:
+        (probe,) = value.probe.terms
+        assert isinstance(probe, Lookup)
+
+        def entry(position: Expr) -> Expr:
+            outer, self._probes = self._probes, self._probes | {probe}
+            self.builder.keep(self.loops.key(probe, value.probe.vars), position)
+            made = strong(self.value(value.entry), value.entry.dtype)
+            self._probes = outer
+            return made
+
+        counting = DType.i64 if self.formals.wide else DType.i32
+        writer = ProbeWriter(self.builder, self.formals.size(probe.extent), counting, entry)
+        axes = self.loops.axes(self.body.dims_of(value.vars))
+        if value.stop is None:
+            return writer.bisected(axes)
+        start, stop = (strong(self._known(offset), DType.i64) for offset in (probe.value, value.stop))
+        tests = self.tests(probe.predicate)
+        return writer.summed(start, stop, self.loops.mask(axes_of([start, stop, *tests]), *tests), axes, value.dtype)
 
     def _literal(self, value: Literal) -> Expr:
         known, dtype = value.value, value.dtype
@@ -193,16 +245,19 @@ class ExpressionWriter:
                 made = self._lookup(term)
         return self.builder.keep(self.loops.key(term, index_of(term).vars), made)
 
+    def _assert(self, claim: Expr, tests: list[Expr], message: str) -> None:
+        mask = self.loops.mask(axes_of([claim, *tests]), *tests)
+        claim = claim if mask is None else infix(claim, "|", prefix("not", mask))
+        self.builder.write(Assert(claim, message), claim.depth)
+
     def _lookup(self, term: Lookup) -> Expr:
         builder, extent, zero = self.builder, self.formals.size(term.extent), literal(0)
-        index = builder.define("index", strong(self.value(term.value), DType.i64))
+        index = given = builder.define("index", strong(self.value(term.value), DType.i64))
         index = builder.define("wrapped", intrinsic("where", infix(index, "<", zero), infix(index, "+", extent), index))
         fine = builder.define("in_range", infix(infix(index, ">=", zero), "&", infix(index, "<", extent)))
-        tests = self.tests(term.predicate)
-        mask = self.loops.mask(axes_of([fine, *tests]), *tests)
-        claim = fine if mask is None else infix(fine, "|", prefix("not", mask))
-        builder.write(Assert(claim, "index out of range"), claim.depth)
-        safe = intrinsic("where", fine, index, zero)
+        claim = infix(fine, "|", infix(given, "==", number(NOWHERE, DType.i64))) if term.optional else fine
+        self._assert(claim, self.tests(term.predicate), "index out of range")
+        safe = intrinsic("where", fine, index, extent if term.optional else zero)
         safe = safe if self.formals.wide else cast(safe, DType.i32)
         return builder.define("position", safe)
 
@@ -278,17 +333,21 @@ class ExpressionWriter:
         else:
             whole = self.builder.define(name, load())
             axes = (*whole.axes[:-1], self.loops.axis(lane[0]))
-            pairs = intrinsic("split", reshaped(whole, axes, *[2] * (read.interleave // 2)))
-            parts = self.builder.unpack(hints if read.interleave == 2 else [f"{name}_even", f"{name}_odd"], pairs)
-            if read.interleave == 4:
-                even, odd = (
-                    self.builder.unpack(hints[at::2], intrinsic("split", half)) for at, half in enumerate(parts)
-                )
-                parts = [even[0], odd[0], even[1], odd[1]]
+            parts = self._split(reshaped(whole, axes, *[2] * (read.interleave.bit_length() - 1)), hints, name)
             parts = [self.builder.define(part.attribute, permuted(part, tuple(sorted(axes)))) for part in parts]
         for which, part in enumerate(parts):
             self.builder.keep(self.loops.key(("phase", read, which), read.vars), part)
         return whole
+
+    def _split(self, tile: Expr, hints: list[str], stem: str) -> list[Expr]:
+        """The phases of a tile whose last axes are pairs."""
+        halves = self.builder.unpack(
+            hints if len(hints) == 2 else [f"{stem}_even", f"{stem}_odd"], intrinsic("split", tile)
+        )
+        if len(hints) == 2:
+            return halves
+        even, odd = (self._split(half, hints[at::2], half.attribute) for at, half in enumerate(halves))
+        return [phase for pair in zip(even, odd, strict=True) for phase in pair]
 
     def store(
         self, write: Write, values: list[Expr], more: list[Expr], tests: list[Expr], atomic: bool = False
@@ -299,9 +358,7 @@ class ExpressionWriter:
             tile = self.loops.axes(self.body.dims_of(write.address.vars))
             axes = tuple(sorted(tile, key=lambda axis: axis == self.loops.axis(lane[0])))
             full = [permuted(widened(value, tile), axes) for value in values]
-            if write.interleave == 4:
-                full = [intrinsic("join", full[0], full[2]), intrinsic("join", full[1], full[3])]
-            joined = self.builder.define("joined", intrinsic("join", *full))
+            joined = self.builder.define("joined", _joined(full))
             axes = (*axes[:-1], self.loops.axis(*lane))
             values = [reshaped(joined, axes)]
         stores = []

@@ -27,7 +27,7 @@ class Expr:
     | `list` | the items, as of a shape | |
     | `neg`, `not` | the operand | |
     | `expand` | a tile | for each axis of the result, whether the tile has it |
-    | `cast` | a value and a type | |
+    | `cast`, `bitcast` | a value and a type | |
     | `load` | pointers, and perhaps a mask and an eviction | the parameter that the pointers start from |
     | `eviction` | | Triton's name for the policy |
     | `intrinsic` | the operands | its name in Triton's language |
@@ -96,6 +96,11 @@ class Store(Statement):
 class Assert(Statement):
     condition: Expr
     message: str
+
+
+@dataclass(frozen=True)
+class Barrier(Statement):
+    """No thread of the program goes on until all have made the accesses before it."""
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,28 @@ def floor(x):
     below = tl.floor(x)
     return tl.where(below > x, -1.0, below)
 
+def ceil(x):
+    above = tl.ceil(x)
+    return tl.where(above < x, 1.0, above)
+
+def nearest(x):
+    """Ties go to the even number. Adding 2^23 leaves no bits for a fraction."""
+    return tl.where(tl.abs(x) < 8388608.0, with_sign(tl.abs(x) + 8388608.0 - 8388608.0, x), x)
+
+def nearest_f64(x):
+    size = tl.abs(x) + 4503599627370496.0 - 4503599627370496.0
+    return tl.where((tl.abs(x) < 4503599627370496.0) & (x != 0), tl.where(x < 0, -1.0 * size, size), x)
+
+def exp2(x):
+    """tl.exp2 gives no subnormals."""
+    return tl.exp2(tl.where(x < -100, x + 64, x)) * tl.where(x < -100, 5.421010862427522e-20, 1.0)
+
+def shift_left(x, by, BITS: tl.constexpr):
+    return tl.where((by >= 0) & (by < BITS), x << (by & (BITS - 1)), 0)
+
+def shift_right(x, by, BITS: tl.constexpr):
+    return tl.where((by >= 0) & (by < BITS), x >> (by & (BITS - 1)), tl.where(x < 0, -1, 0))
+
 def integer_power(x, y):
     """By squaring. Under a negative power only 1 and -1 leave anything."""
     x, y = tl.broadcast(x.to(tl.int64), y.to(tl.int64))
@@ -213,6 +235,24 @@ def moments_merge(count, mean, spread, count_b, mean_b, spread_b):
     share = count_b / tl.maximum(count + count_b, 1)
     distance = mean_b - mean
     return count + count_b, mean + distance * share, spread + spread_b + count * share * distance * distance
+
+def largest(keys, slots, COUNT: tl.constexpr):
+    """The largest of distinct keys along the last axis, each in its slot."""
+    top = tl.max(keys, -1, keep_dims=True)
+    best = tl.where(slots == 0, top, -(2**63))
+    for slot in range(1, COUNT):
+        top = tl.max(tl.where(keys < top, keys, -(2**63)), -1, keep_dims=True)
+        best = tl.where(slots == slot, top, best)
+    return best
+
+def admit(best, keys):
+    """Each key that beats the least of the best so far takes its place. Those near -2^63 are only padding."""
+    top, least = tl.max(keys, -1, keep_dims=True), tl.min(best, -1, keep_dims=True)
+    while tl.max(tl.where(top > tl.maximum(least, 4096 - 2**63), 1, 0)) > 0:
+        best = tl.where((best == least) & (top > tl.maximum(least, 4096 - 2**63)), top, best)
+        top = tl.max(tl.where(keys < top, keys, -(2**63)), -1, keep_dims=True)
+        least = tl.min(best, -1, keep_dims=True)
+    return best
 
 def finite_or_zero(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0)

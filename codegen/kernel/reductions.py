@@ -6,14 +6,28 @@ import math
 from dataclasses import replace
 from functools import reduce
 
-from topsc.codegen.kernel.arithmetic import converted, number
+from topsc.codegen.kernel.arithmetic import converted, number, strong
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.ir import Assignment, Expr, TileAxis
-from topsc.codegen.kernel.tiles import TileAxes, filled, helper, infix, intrinsic, literal, over, reshaped, widened
+from topsc.codegen.kernel.tiles import (
+    TileAxes,
+    filled,
+    helper,
+    infix,
+    intrinsic,
+    literal,
+    over,
+    permuted,
+    reshaped,
+    widened,
+)
+from topsc.codegen.lower.orders import LEAST_KEY
+from topsc.codegen.schedule.extents import power_of_two
 from topsc.codegen.schedule.ir import STATES
 from topsc.dsl.ir.dtypes import DType
 
 State = list[Expr]
+_LAST = 1 << 20  # the position of an axis that is no dim's
 
 
 class Reducer:
@@ -124,3 +138,36 @@ class Reducer:
 
     def result(self, state: State) -> Expr:
         return infix(state[2], "/", state[0]) if self.op == "var" else self.stored(state)[-1]
+
+
+class Ranker:
+    """Writes a `top`: the largest keys of each of a tile's `rows`, along a last axis of their own."""
+
+    def __init__(self, builder: FunctionBuilder, count: int, rows: TileAxes, name: str) -> None:
+        self.builder, self.count, self.rows, self.name = builder, count, rows, name
+        self.axis = TileAxis(_LAST, literal(power_of_two(count)))
+        self.slots = replace(intrinsic("arange", literal(0), self.axis.length), axes=(self.axis,))
+        self.best: Expr | None = None
+
+    def lined_up(self, keys: Expr, reduced: TileAxes, live: Expr | None) -> Expr:
+        """The keys with all reduced axes as one, the last."""
+        keys = intrinsic("where", live, keys, number(LEAST_KEY, DType.i64)) if live else strong(keys, DType.i64)
+        reduced = reduced or (TileAxis(_LAST, literal(1)),)
+        keys = permuted(widened(keys, tuple(sorted((*self.rows, *reduced)))), (*self.rows, *reduced))
+        length = reduce(lambda a, b: infix(a, "*", b), (axis.length for axis in reduced))
+        return reshaped(keys, (*self.rows, TileAxis(_LAST, length))) if reduced[1:] else keys
+
+    def _call(self, function: str, *operands: Expr) -> Expr:
+        operands = (Expr("function", (), function), *operands)
+        return Expr("call", operands, None, (*self.rows, self.axis), max(x.depth for x in operands))
+
+    def admit(self, keys: Expr, depth: int) -> None:
+        """Takes in one of several tiles. Those that are best so far are kept at `depth`, and start out distinct."""
+        if self.best is None:
+            start = infix(filled((*self.rows, self.axis), literal(LEAST_KEY), DType.i64), "+", self.slots)
+            (self.best,) = self.builder.unpack([f"{self.name}_best"], replace(start, depth=depth))
+        self.builder.write(Assignment((self.best.attribute,), self._call("admit", self.best, keys)))
+
+    def result(self) -> Expr:
+        assert self.best
+        return self._call("largest", self.best, self.slots, literal(self.count))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,12 +11,12 @@ from functools import reduce
 from topsc.codegen.kernel.builder import FunctionBuilder
 from topsc.codegen.kernel.expressions import ExpressionWriter
 from topsc.codegen.kernel.formals import Formals
-from topsc.codegen.kernel.ir import Expr, Statements, TileAxis
+from topsc.codegen.kernel.ir import Barrier, Expr, Statements, TileAxis
 from topsc.codegen.kernel.loops import LoopWriter
-from topsc.codegen.kernel.reductions import Reducer, State
+from topsc.codegen.kernel.reductions import Ranker, Reducer, State
 from topsc.codegen.kernel.tiles import infix, name, widened
-from topsc.codegen.lower.scalars import Scalar
-from topsc.codegen.schedule.bodies import Sweep, Task, Total
+from topsc.codegen.lower.scalars import Scalar, ordered
+from topsc.codegen.schedule.bodies import Read, Sweep, Task, Total
 from topsc.codegen.schedule.ir import STATES, Group
 
 
@@ -43,6 +44,7 @@ class _StageWriter:
         self.slices, self.origins = formals.group.slices, formals.group.origins
         self.tiling, self.body = formals.group.tiling, formals.group.body
         self.states: dict[int, list[State]] = {}
+        self.rankers: dict[int, Ranker] = {}
         self.sweeps: Counter[Sweep] = Counter()
 
     def write(self, pid: Expr) -> None:
@@ -57,7 +59,12 @@ class _StageWriter:
             for stage in sorted({task.stage for task in tasks}):
                 self.loops.stage = stage
                 now = [number for number, task in enumerate(tasks) if task.stage == stage]
-                for sweep in dict.fromkeys(sweep for number in now for sweep, _ in tasks[number].terms):
+                sweeps = list(dict.fromkeys(sweep for number in now for sweep, _ in tasks[number].terms))
+                if in_place := {tasks[number].terms[0][0] for number in now if tasks[number].in_place}:
+                    # A sweep reads only what shorter ones write, so they follow it.
+                    sweeps.sort(key=lambda sweep: (sweep in in_place, -len(sweep)))
+                    self.expressions.prefetch([value for n in now for _, value in tasks[n].terms], late=True)
+                for sweep in sweeps:
                     self._sweep(sweep, [n for n in now if any(own == sweep for own, _ in tasks[n].terms)])
                 for number in now:
                     if tasks[number].kind == "row":
@@ -66,6 +73,11 @@ class _StageWriter:
     def _sweep(self, sweep: Sweep, numbers: list[int]) -> None:
         tasks, loops = self.body.tasks, self.tiling.loops(sweep)
         shared = self.body.spread and bool(loops) and not any(tasks[number].reduces for number in numbers)
+        numbers = sorted(numbers, key=lambda number: tasks[number].in_place)
+        updates = [number for number in numbers if tasks[number].in_place]
+        exposed = self._exposed(updates, sweep)
+        if updates and loops and (exposed or self.loops.stage):
+            self.builder.write(Barrier())
         with ExitStack() as stack:
             # A second sweep starts where the first one ended, which the cache still holds.
             backwards = not shared and self.sweeps[sweep] % 2 == 1
@@ -77,8 +89,18 @@ class _StageWriter:
             values = {n: [value for own, value in tasks[n].terms if own == sweep] for n in numbers}
             chunks = range(self.tiling.chunks if sweep else 1)
             for _ in self.loops.chunks(chunks):
-                self.expressions.prefetch([value for each in values.values() for value in each])
+                self.expressions.prefetch([value for each in values.values() for value in each], late=bool(updates))
+            if loops:
+                inside = ordered(value for each in values.values() for value in each)
+                exposed = [
+                    read for read in exposed if read in inside and set(self.body.dims_of(read.vars)) & set(sweep)
+                ]
             for number in numbers:
+                if updates and number == updates[0] and (exposed or self.tiling.rereads):
+                    self.builder.write(Barrier())
+                if tasks[number].count:
+                    self._rank(number, sweep, values[number])
+                    continue
                 if tasks[number].reduces:
                     is_summed = tasks[number].reduced.issuperset(sweep)  # else each chunk has totals of its own
                     for among in [chunks] if is_summed else [range(at, at + 1) for at in chunks]:
@@ -87,6 +109,33 @@ class _StageWriter:
                 once = [infix(self.loops.part, "==", 0)] if self.body.spread and self.loops.part and not shared else []
                 for _ in self.loops.chunks(chunks):
                     self._store(number, values[number], once)
+
+    def _exposed(self, updates: list[int], sweep: Sweep) -> list[Read]:
+        """The loads of tensors that these stores write, which one thread may yet have to make when another stores.
+
+        A store waits for the loads that its value is made from, if no two threads load the same element.
+        """
+        buffers, blocks, found = self.loops.formals.buffers, self.tiling.blocks, []
+        for task in (self.body.tasks[number] for number in updates):
+            assert task.write
+            awaited = ordered(value for _, value in task.terms)
+            for read in self.body.reads:
+                dims = self.body.spanned(read)
+                is_dealt = set(sweep) <= set(dims) and math.prod(blocks[dim] for dim in dims) >= 32 * self.tiling.warps
+                is_own = any(a is b for a, b in zip(buffers[read.slot], buffers[task.write.slot], strict=True))
+                found += [read] * (is_own and not (is_dealt and read in awaited))
+        return found
+
+    def _rank(self, number: int, sweep: Sweep, terms: list[Scalar]) -> None:
+        task, loops = self.body.tasks[number], self.tiling.loops(sweep)
+        rows, reduced = self.loops.axes(dim for dim in self.body.dims if dim.outer), self.loops.axes(sweep)
+        ranker = self.rankers.setdefault(number, Ranker(self.builder, task.count, rows, self._name(number)))
+        for term in terms:
+            keys = ranker.lined_up(self.expressions.value(term), reduced, self.loops.mask(reduced))
+            if loops or len(task.terms) > 1:
+                ranker.admit(keys, self.builder.depth - len(loops))
+            else:
+                ranker.best = keys
 
     def _store(self, number: int, values: list[Scalar], tests: list[Expr]) -> None:
         task, tiles = self.body.tasks[number], [self.expressions.value(value) for value in values]
@@ -147,12 +196,13 @@ class _StageWriter:
 
     def _conclude(self, number: int) -> None:
         task, reducer = self.body.tasks[number], self._reducer(number)
-        state, *others = self.states[number]
-        for other in others:
-            state = reducer.merge(state, other)
+        if task.count:
+            result = self.rankers[number].result()
+        else:
+            result = reducer.result(reduce(reducer.merge, self.states[number]))
         total = Total(number, task.terms[0][1].dtype)
         hint = self.expressions.stems[total] = self._name(number)
-        self.builder.keep(total, self.builder.define(hint, reducer.result(state), self.origins[number].span))
+        self.builder.keep(total, self.builder.define(hint, result, self.origins[number].span))
 
     def _store_partials(self, number: int, state: State) -> None:
         task: Task = self.body.tasks[number]

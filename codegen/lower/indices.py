@@ -76,11 +76,15 @@ class Choice(Term):
 
 
 class Lookup(Term):
-    """A position read from data. Where `predicate` holds it is checked against `extent`, and it never lies beyond."""
+    """A position read from data. Where `predicate` holds it is checked against `extent`, and it never lies beyond.
+
+    An `optional` one may also be `NOWHERE`. Then, or if it is bad, it is `extent`, and what uses it tests for that.
+    """
 
     value: Scalar
     extent: Size
     predicate: Predicate
+    optional: bool = False
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -88,6 +92,12 @@ class Lookup(Term):
 
     def __repr__(self) -> str:
         return "lookup"
+
+
+class Probe(Lookup):
+    """The position that a `Probing` is at, in each turn of its loop. `level` counts the loops that it lies in."""
+
+    level: int = 0
 
 
 class Index:

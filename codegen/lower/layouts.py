@@ -12,7 +12,23 @@ from topsc.codegen.lower.lowering import Lowering, MustStore
 from topsc.codegen.lower.ranges import reshape_groups
 from topsc.codegen.lower.scalars import Load
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Output, Permute, Reshape, Take, topological
+from topsc.dsl.ir.graph import (
+    Custom,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Output,
+    Permute,
+    Reshape,
+    Rising,
+    Scan,
+    Search,
+    SegmentSum,
+    Take,
+    TopK,
+    topological,
+)
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, ZERO, Shape, product, symbol
 from topsc.grammar.errors import ShapeError
@@ -80,7 +96,7 @@ def sources_of_channels(node: Node) -> list[Input]:
             continue
         if isinstance(current, Input) and 1 in mine and len(current.shape) == len(node.shape):
             sources.append(current)
-        for operand in current.operands[:1] if isinstance(current, Take) else current.operands:
+        for operand in current.operands[:1] if isinstance(current, Take | SegmentSum | Custom) else current.operands:
             if isinstance(current, Permute):
                 theirs = {current.axes[axis] for axis in mine}
             elif isinstance(current, Reshape):
@@ -99,7 +115,8 @@ class _Ends:
     result: Node | None
 
     def __contains__(self, node: object) -> bool:
-        return node is self.result or (isinstance(node, Map) and node.op not in ("detach", "promote", "cast"))
+        is_worked_out = isinstance(node, Map) and node.op not in ("detach", "promote", "cast")
+        return node is self.result or is_worked_out or isinstance(node, Scan | TopK | Search | SegmentSum | Rising)
 
 
 class _Placer:
@@ -183,11 +200,14 @@ class _Placer:
 def place(graph: Graph, facts: Facts, out: frozenset[str] = frozenset()) -> Placement:
     """The buffers and views of a graph's inputs and outputs. `out` names those given."""
     placer = _Placer(graph, facts)
+    buffers: dict[str | None, Buffer] = {buffer.name: buffer for buffer in placer.buffers.values()}
     results: dict[str, Buffer | View] = {}
     for output in graph.outputs:
         node = output.node
         if output.name in out:
             results[output.name] = given_layout(output.name, node.shape, node.dtype, facts)[0]
+        elif output.alias == "into":
+            results[output.name] = buffers[output.like]
         elif output.alias == "may":
             results[output.name] = placer.view(node) or placer.written.get(node) or placer.dense(output)
         elif output.alias == "never":

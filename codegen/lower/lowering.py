@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import dataclass
 
-from topsc.codegen.lower.indices import ORIGIN, Choice, Index, Lookup, Place, Predicate, Var, compare, index_of
+from topsc.codegen.lower.indices import ORIGIN, Choice, Index, Lookup, Place, Predicate, Probe, Var, compare, index_of
 from topsc.codegen.lower.ranges import Partition, Ranges, row_major, unroll
-from topsc.codegen.lower.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert
+from topsc.codegen.lower.scalars import Apply, Holds, Literal, Load, Position, Probing, Running, Scalar, convert
 from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.algebra import constant_under
 from topsc.dsl.ir.dtypes import DType
@@ -26,9 +26,14 @@ from topsc.dsl.ir.graph import (
     Origin,
     Pad,
     Permute,
+    Put,
     Reduce,
     Reshape,
+    Rising,
+    Scan,
     Scatter,
+    Search,
+    SegmentSum,
     Slice,
     Take,
 )
@@ -37,6 +42,7 @@ from topsc.dsl.symbolic.sizes import ZERO, Size, minimum
 
 MOST_SELECTS = 16  # a longer concat that cannot be cut is stored
 MOST_UNROLLED = 8
+LOADED = (Input, Reduce, Scatter, Put)
 _NARROW = 1 << 29  # within which an index and each of its terms fit in 32 bits
 
 Request = tuple[Node, Place, Predicate]
@@ -45,7 +51,7 @@ Steps = Generator[Request, Scalar, Scalar]
 
 @dataclass(eq=False)
 class MustStore(Exception):
-    """A concat has too many parts to select among."""
+    """A value cannot be worked out where it is read, as when a concat has too many parts to select among."""
 
     node: Node
 
@@ -69,7 +75,10 @@ def rotation(node: Concat) -> Node | None:
 
 
 class Lowering:
-    """Lowers each node once for each place. Reductions, scatters and `stored` nodes are loaded, not looked into."""
+    """Lowers each node once for each place. Reductions, scatters and `stored` nodes are loaded, not looked into.
+
+    A node in `aliases` is read as the one beside it.
+    """
 
     def __init__(
         self,
@@ -81,6 +90,7 @@ class Lowering:
         self.facts = facts
         self.strides = strides
         self.stored = stored
+        self.aliases: dict[Node, Node] = {}
         self.node_origins = origins
         self.origins: dict[Scalar, Origin] = {}
         self._ranges = Ranges(facts)
@@ -114,10 +124,27 @@ class Lowering:
         assert answer is not None
         return answer
 
-    def lookup(self, position: Scalar, extent: Size, predicate: Predicate) -> tuple[Index, Predicate]:
+    def through(self, view: Node, place: Place, demanding: bool) -> Place:
+        """Where an element of a view lies in the tensor that is some moves beneath it."""
+        self._ranges.demanding = demanding
+        while isinstance(view, Reshape | Permute | Slice):
+            place, view = self._beneath(view, place), view.x
+        return place
+
+    def _beneath(self, node: Reshape | Permute | Slice, place: Place) -> Place:
+        match node:
+            case Reshape(x, shape):
+                return self._ranges.reshape(place, shape, x.shape)
+            case Permute(_, axes):
+                return tuple(place[axes.index(axis)] for axis in range(len(axes)))
+            case Slice(_, axis, start, _, step):
+                return replaced(place, axis, place[axis] * step + start)
+
+    def lookup(self, position: Scalar, extent: Size, predicate: Predicate, optional: bool) -> tuple[Index, Predicate]:
         """A checked index, and the predicate under which to use it: a bad one becomes 0, which an empty axis lacks."""
-        index = index_of(Lookup(convert(position, DType.i64), extent, predicate))
-        return index, predicate if self.facts.at_most(1, extent) else (*predicate, compare("<", index, extent))
+        index = index_of(Lookup(convert(position, DType.i64), extent, predicate, optional))
+        is_plain = not optional and self.facts.at_most(1, extent)
+        return index, predicate if is_plain else (*predicate, compare("<", index, extent))
 
     def _checking(self, position: Index, value: Scalar) -> Scalar:
         """A kernel checks an index where it uses it. If all rows are alike no address does, so a select must."""
@@ -152,7 +179,9 @@ class Lowering:
         return [Position(index, DType.i32) for index in indices]
 
     def _steps(self, node: Node, place: Place, predicate: Predicate, inside: bool) -> Steps:
-        if isinstance(node, Input | Reduce | Scatter) or (node in self.stored and not inside):
+        if node in self.aliases:
+            return (yield self.aliases[node], place, predicate)
+        if isinstance(node, LOADED) or (node in self.stored and not inside):
             return Load(node, place, () if self._is_safe(node, place, predicate) else predicate, held_as(node))
         match node:
             case Constant(value, dtype):
@@ -164,22 +193,48 @@ class Lowering:
                 for arg in args:
                     values.append((yield arg, place, predicate))
                 return _apply(node, self._narrowed(values) if node.op in COMPARISONS else values)
-            case Reshape(x, shape):
-                return (yield x, self._ranges.reshape(place, shape, x.shape), predicate)
-            case Permute(x, axes):
-                return (yield x, tuple(place[axes.index(axis)] for axis in range(len(axes))), predicate)
+            case Reshape() | Permute() | Slice():
+                return (yield node.x, self._beneath(node, place), predicate)
             case Broadcast(x):
                 return (yield x, tuple(ORIGIN if n == 1 else i for i, n in zip(place, x.shape, strict=True)), predicate)
-            case Slice(x, axis, start, _, step):
-                return (yield x, replaced(place, axis, place[axis] * step + start), predicate)
-            case Take(x, index, axis):
-                position, predicate = self.lookup((yield index, place, predicate), x.shape[axis], predicate)
-                return self._checking(position, (yield x, replaced(place, axis, position), predicate))
+            case Take(x, index, axis, optional):
+                position, predicate = self.lookup((yield index, place, predicate), x.shape[axis], predicate, optional)
+                taken = yield x, replaced(place, axis, position), predicate
+                return _or_zero(predicate[-1:], taken) if optional else self._checking(position, taken)
+            case Rising(x):
+                return (yield x, place, predicate)
+            case Scan():
+                return (yield from self._scan(node, place, predicate))
+            case Search(rows, x, right):
+                sought = _widened((yield x, place, predicate))
+                probe = _probe(sought, rows.shape[-1], place, predicate)
+                entry = _widened((yield rows, (*place[:-1], probe), predicate))
+                return Probing(probe, Apply("gt" if right else "ge", (entry, sought), DType.bool), None, DType.i64)
+            case SegmentSum(x, offsets, axis):
+                start = yield offsets, place[: axis + 1], predicate
+                stop = yield offsets, (*place[:axis], place[axis] + 1), predicate
+                probe = _probe(start, x.shape[axis], place, predicate)
+                within = (compare("<", probe, x.shape[axis]),)
+                entry = _widened((yield x, replaced(place, axis, probe), predicate + within))
+                return Probing(probe, _or_zero(within, entry), stop, entry.dtype)
             case Concat():
                 return (yield from self._concat(node, place, predicate))
             case Pad():
                 return (yield from self._pad(node, place, predicate))
         raise NotImplementedError(f"{node} has no index map")
+
+    def _scan(self, node: Scan, place: Place, predicate: Predicate) -> Steps:
+        """It is made across a tile, so one variable must walk its axis, and nothing else of its place."""
+        index, extent = place[node.axis], node.shape[node.axis]
+        if extent == 1:
+            return (yield node.x, place, predicate)
+        var = next(iter(index.terms), None)
+        others = (*replaced(place, node.axis, ORIGIN), *(test.index for test in predicate))
+        is_alone = isinstance(var, Var) and index == index_of(var) and all(var not in each.vars for each in others)
+        if not (is_alone and isinstance(var, Var) and self.facts.equal(var.extent, extent)):
+            raise MustStore(node)
+        value = _widened((yield node.x, place, predicate))
+        return Running(value, index, node.reverse, value.dtype, node)
 
     def _parts(self, node: Node, index: Index) -> tuple[Partition, range]:
         if node not in self._partitions:
@@ -275,6 +330,20 @@ def _select(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
     return Apply("where", (condition, then, otherwise), then.dtype)
 
 
+def _or_zero(tests: Predicate, value: Scalar) -> Scalar:
+    return _select(Holds(tests, DType.bool), value, Literal(0.0 if value.dtype.is_float else 0, value.dtype))
+
+
+def _widened(value: Scalar) -> Scalar:
+    return convert(value, value.dtype.wide)
+
+
+def _probe(value: Scalar, extent: Size, place: Place, predicate: Predicate) -> Index:
+    around = (term for index in (*place, *(test.index for test in predicate)) for term in index.lookups)
+    levels = [probe.level for term in around for probe in (term, *term.value.probes) if isinstance(probe, Probe)]
+    return index_of(Probe(value, extent, predicate, False, 1 + max(levels, default=-1)))
+
+
 def _is_zero(value: Scalar) -> bool:
     return isinstance(value, Literal) and isinstance(value.value, int | float) and value.value == 0
 
@@ -287,6 +356,10 @@ def _apply(node: Map, values: list[Scalar]) -> Scalar:
             return convert(values[0], node.dtype)
         case "promote":
             return values[0] if values[0].dtype.wide is node.dtype.wide else convert(values[0], node.dtype.wide)
+        case "bitcast":
+            return Apply("bitcast", (convert(values[0], node.args[0].dtype),), node.dtype)
+        case "where" if isinstance(values[0], Literal) and isinstance(values[0].value, int):
+            return values[1 if values[0].value else 2]
         case "where":
             return _select(*values)
         case "add" if any(map(_is_zero, values)) and any(isinstance(arg, Pad | Map) for arg in node.args):
@@ -294,7 +367,7 @@ def _apply(node: Map, values: list[Scalar]) -> Scalar:
             return values[1] if _is_zero(values[0]) else values[0]
         case "fma" if _is_zero(values[2]) and constant_under(node.args[2]) is None:
             return _apply(Map("mul", node.args[:2], node.dtype), values[:2])
-    return _without_negation(node.op, [convert(value, value.dtype.wide) for value in values], node.dtype.wide)
+    return _without_negation(node.op, [*map(_widened, values)], node.dtype.wide)
 
 
 def _without_negation(op: str, args: list[Scalar], dtype: DType) -> Scalar:

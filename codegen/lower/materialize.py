@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from topsc.codegen.lower.lowering import rotation
-from topsc.dsl.ir.graph import Concat, Graph, Input, Map, Node, Reduce, Scatter, Take
+from topsc.codegen.lower.lowering import LOADED, rotation
+from topsc.dsl.ir.graph import Concat, Graph, Map, Node, Take
 
 MOST_LOADS = 48  # for one element of a value
 MOST_MOVES = 40  # index maps stacked on one another
@@ -57,7 +57,7 @@ def materialized(graph: Graph) -> set[Node]:
             sum(part.forks for part in parts) if forking else max((part.forks for part in parts), default=1),
             frozenset([node] * isinstance(node, Map)).union(*(part.steps for part in parts)),
         )
-        is_loaded = isinstance(node, Input | Reduce | Scatter)
+        is_loaded = isinstance(node, LOADED)
         if weight.is_too_much and not is_loaded:
             stored.add(node)
         weights[node] = _Weight(through(node, frozenset([-1]))) if is_loaded or node in stored else weight

@@ -15,6 +15,7 @@ from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ZERO, Size, atom, size
 
 INTERLEAVES = (2, 4)  # the interleavings that a wide access and `tl.split` or `tl.join` can serve
+PACKINGS = (8, 16)  # those that count only if the spec writes them out, as for the 4-bit numbers in a word
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Memory:
         return address
 
     def interleave(self, step: Size) -> int | None:
-        """The step as a number, if it is one of `INTERLEAVES`."""
+        """The step as a number, if it is that of an interleaving."""
+        if step.constant in PACKINGS:
+            return step.constant
         number = self.facts.peek(step)
         return number if number in INTERLEAVES and self.facts.equal(step, number) else None
 

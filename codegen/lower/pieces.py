@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from topsc.codegen.lower.indices import ORIGIN, Index, Place, Predicate, Term, Var, index_of
-from topsc.codegen.lower.lowering import Lowering, replaced
+from topsc.codegen.lower.lowering import Lowering, MustStore, replaced
 from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.ranges import Cut, Factor, unroll
-from topsc.codegen.lower.scalars import Literal, Load, Scalar
-from topsc.dsl.ir.graph import REDUCTIONS, Node, Reduce, Scatter
+from topsc.codegen.lower.scalars import Literal, Load, Running, Scalar
+from topsc.dsl.ir.graph import Node, Permute, Reduce, Reshape, Scan, Scatter, Slice
 from topsc.dsl.symbolic.sizes import Size, product
+from topsc.dsl.transforms.changes import Change
 
 PENDING = Literal(0, None)  # type: ignore[arg-type]
 
@@ -32,7 +34,8 @@ class Piece:
     """Gives `target` its element at `place`, for each point of `axes`.
 
     With a reduction as `op`, the element combines all points of all segments: a reduction over a concat has a segment
-    for each part. `store` and `add` (atomically, at a looked-up place) have one segment, with no axes of its own.
+    for each part. The others have one segment, with no axes of its own: `store`, and at the places that `scatter`
+    looks up, `put` and the atomic `add`. They write through `view`, if there is one, after those of an earlier `turn`.
     `finishing` marks the reductions of partial results, which are small and are never split again.
     """
 
@@ -43,14 +46,24 @@ class Piece:
     segments: tuple[Segment, ...]
     predicate: Predicate = ()
     finishing: bool = False
+    scatter: Scatter | None = None
+    view: Node | None = None
+    turn: int = 0
 
     @property
     def reduces(self) -> bool:
-        return self.op in REDUCTIONS
+        return self.op not in ("store", "put", "add")
+
+    @cached_property
+    def _looked_up(self) -> list[Scalar]:
+        return [lookup.value for index in self.place for lookup in index.lookups]
 
     def loads(self, segment: Segment) -> tuple[Load, ...]:
-        looked_up = tuple(load for index in self.place for lookup in index.lookups for load in lookup.value.loads)
-        return segment.value.loads + looked_up
+        return segment.value.loads + tuple(load for value in self._looked_up for load in value.loads)
+
+    @property
+    def scans(self) -> set[Running]:
+        return {scan for value in (*(each.value for each in self.segments), *self._looked_up) for scan in value.scans}
 
     @cached_property
     def sources(self) -> tuple[Node, ...]:
@@ -81,7 +94,14 @@ def reducing(node: Reduce, finishing: bool = False) -> Piece:
 
 
 def scattering(node: Scatter) -> Piece:
-    return replace(copying(node, node.x), op="add")
+    return replace(copying(node, node.x), op="add", scatter=node, turn=1)
+
+
+def changing(target: Node, change: Change) -> Piece:
+    view = change.view if isinstance(change.view, Slice | Reshape | Permute) else None
+    if not (change.is_indexed and isinstance(change.value, Scatter)):
+        return replace(copying(target, change.value), view=view, turn=change.turn)
+    return replace(copying(target, change.value.x), op="put", scatter=change.value, view=view, turn=change.turn)
 
 
 def _moved(place: Place, mapping: Mapping[Var, Index]) -> Place:
@@ -130,9 +150,13 @@ def changed(piece: Piece, segment: Segment, demand: Cut | Factor) -> list[Piece]
 
 
 class Cutter:
-    """Cuts pieces until their expressions are as plain as cuts can make them, or a value's budget is spent."""
+    """Cuts pieces until their expressions are as plain as cuts can make them, or a value's budget is spent.
 
-    def __init__(self, lowering: Lowering, memory: Memory, budget: int) -> None:
+    It cuts no axis of the values in `uncut`, and, if there are `scans`, no loop that one runs along.
+    """
+
+    def __init__(self, lowering: Lowering, memory: Memory, budget: int, uncut: Container[Node], scans: bool) -> None:
+        self.uncut, self.scans = uncut, scans
         self.lowering = lowering
         self.memory = memory
         self.budget = budget
@@ -140,12 +164,24 @@ class Cutter:
 
     def afford(self, piece: Piece, demand: Cut | Factor) -> bool:
         """Charges a demand to its value's budget, if that holds it."""
+        if (piece.target in self.uncut and demand.var in piece.axes) or self._is_scanned(piece, demand.var):
+            return False
         more = len(demand.spans) - 1 if isinstance(demand, Cut) else 0
         cost = max(1, more * (len(piece.segments) if demand.var in piece.axes else 1))
         spent = self._spent.get(piece.target, 0) + cost
         if spent < self.budget:
             self._spent[piece.target] = spent
         return spent < self.budget
+
+    def _is_scanned(self, piece: Piece, var: Var) -> bool:
+        if isinstance(piece.target, Scan) and var in piece.place[piece.target.axis].vars:
+            return True
+        for segment in piece.segments if self.scans else ():
+            with suppress(MustStore):  # the cut may be what a scan needs
+                lowered = self._finish(piece, [self._lower(piece, segment, demanding=False)])
+                if any(var in scan.along.vars for scan in lowered.scans):
+                    return True
+        return False
 
     def settle(self, pieces: Iterable[Piece]) -> list[Piece]:
         done, work = [], list(pieces)[::-1]
@@ -185,8 +221,7 @@ class Cutter:
     def _lower(self, piece: Piece, segment: Segment, demanding: bool) -> Segment:
         if segment.value is not PENDING:
             return segment
-        if isinstance(piece.target, Scatter) and piece.op == "add":
-            self.lowering.lower(piece.target.index, segment.place, demanding)
+        piece = self._located(piece, segment.place, demanding)
         value = self.lowering.lower(segment.node, segment.place, demanding, inside=segment.node is piece.target)
         # Indices were simplified as if no loop were empty, and a load is made outside the loops that it does not use.
         skipped = (var for var in piece.axes + segment.axes if any(var not in load.vars for load in value.loads))
@@ -197,11 +232,20 @@ class Cutter:
         return replace(segment, value=value)
 
     def _finish(self, piece: Piece, segments: list[Segment]) -> Piece:
-        if isinstance(node := piece.target, Scatter) and piece.op == "add":
-            source = segments[0].place
-            index, predicate = self.lowering.lookup(self.lowering.lower(node.index, source), node.extent, ())
-            piece = replace(piece, place=replaced(source, node.axis, index), predicate=predicate)
-        return replace(piece, segments=tuple(segments))
+        return replace(self._located(piece, segments[0].place, False), segments=tuple(segments))
+
+    def _located(self, piece: Piece, place: Place, demanding: bool) -> Piece:
+        """The piece with the place in its target of the element that is at `place` in its node."""
+        if piece.scatter is None and piece.view is None:
+            return piece
+        predicate: Predicate = ()
+        if node := piece.scatter:
+            position = self.lowering.lower(node.index, place, demanding)
+            index, predicate = self.lowering.lookup(position, node.extent, (), node.optional or piece.op == "put")
+            place = replaced(place, node.axis, index)
+        if piece.view:
+            place = self.lowering.through(piece.view, place, demanding)
+        return replace(piece, place=place, predicate=predicate)
 
     def _demand_interleaving(self, piece: Piece, segment: Segment, value: Scalar) -> None:
         """Unrolls a loop of 2 or 4 into an interleaving, if tensors part ways at it or just outside it."""

@@ -37,7 +37,7 @@ def _uses(pieces: list[Piece], memory: Memory, available: Container[Node]) -> li
             accesses = [
                 (each.tensor, each.place) for each in loads if not each.predicate and reads[each.tensor] <= STENCIL
             ]
-            if piece.op != "add" and segment is piece.segments[0]:
+            if piece.scatter is None and segment is piece.segments[0]:
                 accesses.append((piece.target, piece.place))
             for tensor, place in accesses:
                 if all(index.is_affine for index in place):

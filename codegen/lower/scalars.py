@@ -6,15 +6,21 @@ A scalar's `dtype` is how it is really held, and every change of it is a `conver
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any, cast
 
-from topsc.codegen.lower.indices import Index, Place, Predicate, Var
+from topsc.codegen.lower.indices import Index, Place, Predicate, Probe, Var
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Interned, Node
 from topsc.dsl.symbolic.host_floats import Number
 
 
 class Scalar(metaclass=Interned):
-    """`vars` and `loads` are all those that the value depends on."""
+    """`vars` and `loads` are all those that the value depends on, and `scans` the running sums.
+
+    With `probes`, it exists only inside the loops that make them.
+    """
+
+    scans = probes = cast("frozenset[Any]", frozenset())
 
     def __post_init__(self) -> None:
         self.dtype: DType
@@ -32,6 +38,12 @@ class Scalar(metaclass=Interned):
             if operand.loads and operand.loads is not loads:
                 loads = tuple(dict.fromkeys(loads + operand.loads)) if loads else operand.loads
         self.__dict__.update(operands=operands, vars=found, loads=(*loads, self) if isinstance(self, Load) else loads)
+        if isinstance(self, Running) or any(operand.scans for operand in operands):
+            self.__dict__["scans"] = frozenset([self] * isinstance(self, Running)).union(*(x.scans for x in operands))
+        probes = {term for index in indices for term in index.lookups if isinstance(term, Probe)}
+        if probes or any(operand.probes for operand in operands):
+            own = self.probe.terms if isinstance(self, Probing) else ()
+            self.__dict__["probes"] = frozenset(probes.union(*(x.probes for x in operands)).difference(own))
 
     def _args(self) -> tuple[Scalar, ...]:
         return ()
@@ -89,6 +101,43 @@ class Load(Scalar):
     @property
     def indices(self) -> tuple[Index, ...]:
         return (*self.place, *(test.index for test in self.predicate))
+
+
+class Running(Scalar):
+    """The running sum of `x` along a variable that spans the axis of the scan `node`."""
+
+    x: Scalar
+    along: Index
+    reverse: bool
+    dtype: DType
+    node: Node | None = None
+
+    def _args(self) -> tuple[Scalar, ...]:
+        return (self.x,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.along,)
+
+
+class Probing(Scalar):
+    """A loop of its own, in which `entry` is worked out at each position of a `Probe`.
+
+    With no `stop`, it bisects for the first position at which the entry is true. With one, it sums the entries from
+    the probe's value up to there.
+    """
+
+    probe: Index
+    entry: Scalar
+    stop: Scalar | None
+    dtype: DType
+
+    def _args(self) -> tuple[Scalar, ...]:
+        return (self.entry,) if self.stop is None else (self.entry, self.stop)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.probe,)
 
 
 def convert(value: Scalar, dtype: DType) -> Scalar:

@@ -1,4 +1,4 @@
-"""Picks the strategy for each reduction and scatter, from its sizes and its uses."""
+"""Picks the strategy for each reduction, scatter and scan, from its sizes and its uses."""
 
 from __future__ import annotations
 
@@ -9,24 +9,29 @@ from functools import reduce
 
 from topsc.codegen.cost.model import has_too_many_segments, suits_one_program
 from topsc.codegen.cost.target import Target
-from topsc.codegen.lower import scatters
-from topsc.dsl.ir.algebra import apply
+from topsc.codegen.lower import orders, scatters
+from topsc.dsl.ir.algebra import apply, promote, reshape
 from topsc.dsl.ir.graph import (
     Broadcast,
     Concat,
     Graph,
+    Map,
     Node,
     Permute,
+    Put,
     Reduce,
     Reshape,
+    Scan,
     Scatter,
     Slice,
+    TopK,
 )
 from topsc.dsl.ir.rebuilding import rewritten
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Size, product, size
 
 MOST_TERMS = 4  # a reduction of so few is written out
+_MOST_TOTALS = 8
 _PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
@@ -72,6 +77,35 @@ def _joined(node: Reduce, is_private: Callable[[Node], bool]) -> Reduce:
     return Reduce(node.op, x, (*node.axes, *range(len(node.shape), len(x.shape))))
 
 
+def _with_one_total(graph: Graph) -> Graph:
+    """sum(a) + sum(b) + ..., over many whole tensors, is one sum, which one launch can finish."""
+    nodes = graph.nodes()
+    uses = Counter([*(x for node in nodes for x in node.operands), *(output.node for output in graph.outputs)])
+    terms: dict[Node, tuple[str, list[Node]]] = {}
+    for node in (node for node in nodes if product(node.shape) == 1):
+        parts = [terms[x] for x in node.operands if x in terms and uses[x] == 1]
+        if isinstance(node, Reduce) and node.op in _PAIRWISE:
+            terms[node] = node.op, [node.x]
+        elif parts and len(parts) == len(node.operands) and len({op for op, _ in parts}) == 1:
+            is_kept = isinstance(node, Map) and node.op == "promote" and node.dtype.wide is node.args[0].dtype.wide
+            if isinstance(node, Reshape) or is_kept or (isinstance(node, Map) and node.op == _PAIRWISE[parts[0][0]]):
+                terms[node] = parts[0][0], [x for _, each in parts for x in each]
+                for operand in node.operands:
+                    del terms[operand]
+    many = {node: found for node, found in terms.items() if len(found[1]) > _MOST_TOTALS}
+    new: dict[Node, Node] = {}
+
+    def joined(node: Node, current: Node) -> Node:
+        if node in many:
+            op, tensors = many[node]
+            lines = tuple(reshape(promote(new[x], node.dtype), (product(x.shape),)) for x in tensors)
+            current = reshape(Reduce(op, Concat(lines, 0), (0,)), node.shape)
+        new[node] = current
+        return current
+
+    return rewritten(graph, joined) if many else graph
+
+
 def _is_long_row(node: Node, target: Target) -> bool:
     return (
         isinstance(node, Concat) and node.axis == len(node.shape) - 1 and has_too_many_segments(len(node.parts), target)
@@ -96,6 +130,7 @@ def broadcast_back(nodes: list[Node]) -> set[Node]:
 
 
 def choose_strategies(graph: Graph, facts: Facts, target: Target, deterministic: bool) -> Graph:
+    graph = _with_one_total(graph)
     nodes = graph.nodes()
     reused = broadcast_back(nodes)
     uses = Counter([*(x for node in nodes for x in node.operands), *(output.node for output in graph.outputs)])
@@ -112,6 +147,14 @@ def choose_strategies(graph: Graph, facts: Facts, target: Target, deterministic:
                 current = _written_out(current)
             elif (one := _joined(current, lambda inner: inner not in shared)) is not current:
                 current = Reshape(one, node.shape)
+        elif isinstance(current, Scan):
+            current = orders.in_blocks(current, facts, target)
+        elif isinstance(current, TopK):
+            current = orders.by_keys(current, facts, target)
+        elif isinstance(current, Put) and deterministic:
+            current = scatters.with_last_winning(current)
+        elif isinstance(current, Scatter) and current.unique:
+            current = scatters.selected(current, facts) if scatters.is_few(current) else current
         elif isinstance(current, Scatter) and deterministic:
             current = scatters.in_a_fixed_order(current)
         elif isinstance(current, Scatter) and scatters.is_sparse(current, facts):

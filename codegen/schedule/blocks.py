@@ -81,6 +81,14 @@ class Shaper:
             self.blocks[dim] = max(1, min(self._left(dim, room // lanes), splits))
         return self._with_rows(room // (lanes * self._set_sweeps(room // lanes)))
 
+    def scanning(self, dim: Dim, block: int, room: int) -> Tiling:
+        """With one dim whole, in a tile of `room` elements."""
+        self.blocks[dim] = block
+        self.one_block.add(dim)
+        room //= block if dim.outer else 1
+        room //= self._set_outer_lanes(room if dim.outer else room // block)
+        return self._with_rows(room // self._set_sweeps(room))
+
     def flat(self, times: int) -> Tiling:
         """For a body with no long loop."""
         body, lanes, room, fitting = self.body, self.body.outer_lanes, self.least * times, self.extents.fitting
@@ -103,7 +111,7 @@ class Shaper:
     def _with_rows(self, rows: int) -> Tiling:
         """Gives the rest of the tile to one outer dim: one that a column sums, or the last, unless that is short."""
         body, columns = self.body, self.body.columns
-        rest = [dim for dim in reversed(body.dims) if dim.outer and not dim.lane]
+        rest = [dim for dim in reversed(body.dims) if dim.outer and not dim.lane and dim not in self.blocks]
         blocks = self.blocks | dict.fromkeys(rest, 1)
         tiling = Tiling(body, self.warps, blocks, frozenset(self.one_block))
         if columns and all(t.reduced.issuperset(loop) for t in columns for loop in tiling.loops(t.terms[0][0])):
@@ -152,7 +160,7 @@ class Shaper:
     def _set_outer_lanes(self, limit: int) -> int:
         taken = 1
         for dim in reversed(self.body.outer_lanes):
-            taken *= self._set_lane(dim, max(1, limit // taken))
+            taken *= 1 if dim in self.blocks else self._set_lane(dim, max(1, limit // taken))
         return taken
 
     def _finishing_lanes(self, room: int, sector: int) -> int:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal as Only
 
 from topsc.codegen.lower.indices import Index, Predicate, Var
-from topsc.codegen.lower.scalars import Scalar, ordered
+from topsc.codegen.lower.scalars import Apply, Probing, Running, Scalar, ordered
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Interned
 from topsc.dsl.symbolic.sizes import Size
@@ -53,6 +53,22 @@ class Total(Scalar):
     dtype: DType
 
 
+class Folded(Scalar):
+    """A reduction along a dim that a tile holds whole, such as the maximum of each block of a row."""
+
+    op: str
+    x: Scalar
+    along: Index
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__dict__["vars"] = self.x.vars - self.along.vars
+
+    def _args(self) -> tuple[Scalar, ...]:
+        return (self.x,)
+
+
 @dataclass(frozen=True)
 class Write:
     """With `interleave` above 1, a task's values go to that many neighbouring addresses."""
@@ -73,7 +89,7 @@ Sweep = tuple[Dim, ...]
 class Task:
     """A store, an atomic add, a reduction of a row, or a split of a column's, which is written as a partial result.
 
-    A task needs the totals of earlier stages only.
+    A task needs the totals of earlier stages only. A store `in_place` is in the last stage. `count` is that of a `top`.
     """
 
     kind: Only["store", "add", "row", "column"]
@@ -82,6 +98,8 @@ class Task:
     write: Write | None
     reduced: frozenset[Dim]
     stage: int
+    in_place: bool = False
+    count: int = 0
 
     @property
     def reduces(self) -> bool:
@@ -140,6 +158,19 @@ class Body:
         return [dim for dim in self.dims if dim.outer and dim.lane]
 
     @cached_property
+    def scanned(self) -> Sweep:
+        """The dim that running sums and folds follow, if any, which a tile must hold whole."""
+        return self.dims_of(var for x in self.scalars if isinstance(x, Running | Folded) for var in x.along.vars)
+
+    @cached_property
+    def bisects(self) -> bool:
+        return any(isinstance(value, Probing) and value.stop is None for value in self.scalars)
+
+    @cached_property
+    def only_checks(self) -> bool:
+        return all(isinstance(x, Apply) and x.op == "asserted" for task in self.tasks for _, x in task.terms)
+
+    @cached_property
     def itemsize(self) -> int:
         """The least among the data."""
         return min((access.dtype.itemsize for access in self.data), default=4)
@@ -163,6 +194,8 @@ class Body:
         accesses: list[Access] = [*self.reads, *stores]
         spans = ((access, set(self.spanned(access))) for access in accesses)
         spans = ((access, dims) for access, dims in spans if not (self.spread and any(map(self.counts_splits, dims))))
+        folded = set(self.dims_of(var for x in self.scalars if isinstance(x, Folded) for var in x.along.vars))
+        spans = ((access, dims) for access, dims in spans if folded <= dims)
         return [access for access, dims in spans if dims > outer or (dims == outer and not has_rows)]
 
     def is_weight(self, read: Read) -> bool:

@@ -96,7 +96,9 @@ class Tiler:
         body, held = self.body, self._held
         if not (self.takes_rows and held and len(held) == 1 and body.sweeps == [(*held,)] and self.thinning == 1):
             return None
-        if any(task.op in STATES for task in body.tasks) or any(access.interleave > 1 for access in body.accesses):
+        if any(task.op in STATES or task.count for task in body.tasks) or any(
+            access.interleave > 1 for access in body.accesses
+        ):
             return None
         return self.extents.width(*next(iter(held.items())))
 
@@ -155,12 +157,28 @@ class Tiler:
         is_long = self.is_reused and self._held is None and self._has_long_loop
         return is_long and not body.finishing and not body.spread and self.thinning == 1 and len(body.data) <= 4
 
+    @cached_property
+    def _scan(self) -> tuple[Dim, int, int]:
+        """The scanned dim, its block, and the elements of the least tile that has whole lines of the cache."""
+        (dim,), row = self.body.scanned, self.target.row
+        block = self.extents.covering(dim, max(4, 2 * row))
+        assert block, "its strategy has cut it to fit"
+        lanes = 1 if dim.lane else LINE_BYTES // self.body.itemsize
+        return dim, block, max(block, min(block * lanes, row))
+
+    @property
+    def _holds_scan(self) -> bool:
+        """Whether that dim is part of a row that may stay in registers."""
+        return self.takes_rows and self._scan[0] in (self._held or ())
+
     def _has_loops(self, tiling: Tiling) -> bool:
         return bool(tiling.shared) or any(map(tiling.loops, self.body.sweeps))
 
     def _warp_counts(self) -> list[int]:
         """Where a tile's shape is given by the layout, so are its warps."""
         body, held, target = self.body, self._held, self.target
+        if body.scanned and not self._holds_scan:
+            return [min(MOST_WARPS, max(4, self._scan[2] // (2 * self.per_warp)))]
         if self.takes_rows:
             return [*[2] * bool(body.columns and held), *sorted({4, 8, MOST_WARPS, target.full_warps})]
         if self._is_swept_again:
@@ -177,6 +195,11 @@ class Tiler:
 
     def _candidates(self, warps: int) -> list[Tiling]:
         shapes = list(self._row_shapes(warps) if self.takes_rows else self._other_shapes(warps))
+        for dim in self.body.scanned:
+            _, block, least = self._scan
+            shapes = [shape for shape in shapes if self._holds_scan and dim in shape.one_block and shape.chunks == 1]
+            if not shapes:
+                return [self._shaper(warps).scanning(dim, block, max(least, warps * self.per_warp))]
         shapes = [shape for shape in shapes if not self._stores_in_halves(shape)] or shapes
         return [tiling for shape in shapes for tiling in self._variants(shape)]
 
@@ -209,6 +232,9 @@ class Tiler:
 
     def _other_shapes(self, warps: int) -> Iterator[Tiling]:
         body = self.body
+        if body.only_checks:  # it shares a launch, whose registers it must not set
+            yield Shaper(self.extents, self.target, warps, warps * self.per_warp // min(32, self.per_warp)).flat(1)
+            return
         if self._held is not None:
             yield self._shaper(warps).held(self._held)
             if self._profile.demand(self._shaper(warps).held(self._held)).fits:
@@ -217,7 +243,8 @@ class Tiler:
             yield self._shaper(warps).looped(1 + (len(body.data) <= 3), LINE_BYTES // (1 + self._is_swept_again))
         else:
             is_light = sum(access.interleave for access in body.data) + 2 * len(body.reductions) <= 2
-            yield self._shaper(warps).flat(1 + (is_light or len(body.outer_lanes) > 1))
+            # The rows of a tile share the wait for a search.
+            yield self._shaper(warps).flat(4 if body.bisects else 1 + (is_light or len(body.outer_lanes) > 1))
 
     def _variants(self, shape: Tiling) -> Iterator[Tiling]:
         """A shape with its loads early or late, and its loop plain or pipelined."""
@@ -236,7 +263,7 @@ class Tiler:
         # Triton pipelines only an innermost loop, and none that checks an index.
         if body.finishing or self._few_rows or any(access.address.lookups for access in body.accesses):
             return
-        if not body.reductions or not self._is_in_words:
+        if not body.reductions or not self._is_in_words or any(task.count for task in body.tasks):
             return
         if self.takes_rows and is_held and not body.columns:
             rows = tuple(dim for dim in body.dims if dim.outer)

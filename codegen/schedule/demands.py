@@ -110,7 +110,8 @@ class Profile:
         for task in tasks:
             terms = sum(own == sweep for own, _ in task.terms)
             for work in (made.whole, made.new) if task.reduces else ():
-                work.instructions[tile] += terms * (_STATE if task.op in STATES else 1 + (task.kind == "column"))
+                each = _STATE if task.op in STATES else 1 + (task.kind == "column")
+                work.instructions[tile] += terms * (each + _STATE * task.count)
             if task.write and task.write in self.body.data:
                 made.stored[tile] += task.write.interleave * task.write.dtype.itemsize
         return made
@@ -243,9 +244,9 @@ class _Count:
         real, _, along = self._share(self._tile(each))
         for task in each.tasks:
             if task.kind == "row":
-                steps = (along.bit_length() - 1) * len(STATES.get(task.op, "1"))
+                steps = (along.bit_length() - 1) * len(STATES.get(task.op, "1")) * max(1, 2 * task.count)
                 main.instructions += self._rows(each) * (2 * steps + 12 * (along > 32))
                 main.shuffles += steps
-                main.barriers += 2 * (along > 32)
+                main.barriers += 2 * (along > 32) * max(1, task.count)
             elif task.kind == "column" and not self.tiling.shared:
                 turn.stored += 8 * real // math.prod(self.tiling.blocks[dim] for dim in task.reduced)  # and read back

@@ -54,8 +54,13 @@ def _merge(roles: dict[Var, Hashable], indices: list[Index]) -> tuple[dict[Var, 
         merged[inner] = merged.pop(outer) + merged[inner]
 
 
-def arrange(nest: LoopNest, memory: Memory, indices: list[Index], data: list[Index], minor: list[Index]) -> Loops:
-    """`indices` are all that the nest uses; `data` are its large accesses' addresses, and `minor` the others."""
+def arrange(
+    nest: LoopNest, memory: Memory, indices: list[Index], data: list[Index], minor: list[Index], scanned: set[Var]
+) -> Loops:
+    """`indices` are all that the nest uses; `data` are its large accesses' addresses, and `minor` the others.
+
+    Each of the `scanned` variables is a dim of its own.
+    """
     roles = _roles(nest)
     extents, merged = _merge(roles, indices)
     peek = memory.facts.peek
@@ -74,7 +79,7 @@ def arrange(nest: LoopNest, memory: Memory, indices: list[Index], data: list[Ind
     groups: dict[Hashable, list[Var]] = {}
     for var in extents:
         if var not in lanes:
-            groups.setdefault(roles[var], []).append(var)
+            groups.setdefault(var if var in scanned else roles[var], []).append(var)
 
     def flattened(variables: list[Var]) -> tuple[Var, ...]:
         """In the order of some large access; best, one whose neighbouring rows share their tables and weights."""

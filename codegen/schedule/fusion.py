@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from topsc.codegen.cost.model import COLUMNS, has_too_many_segments, holds_totals, suits_one_program
@@ -14,7 +14,7 @@ from topsc.codegen.lower.materialize import MOST_STEPS
 from topsc.codegen.lower.memory import Footprint
 from topsc.codegen.lower.pieces import Cutter, Piece, Segment, major, volume
 from topsc.codegen.lower.scalars import Load, Scalar, ordered
-from topsc.dsl.ir.graph import Node
+from topsc.dsl.ir.graph import Node, Put, Scan, Scatter
 from topsc.dsl.symbolic.sizes import ONE, Size, total
 
 MOST_MEMBERS = 32
@@ -34,10 +34,14 @@ class Partials:
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A piece in a nest. With `partials` it is a column reduction: one segment of a larger one, done in splits."""
+    """A piece in a nest. With `partials` it is a column reduction: one segment of a larger one, done in splits.
+
+    One that `folds` reduces each short run of a row, across a tile, wherever its value is used.
+    """
 
     piece: Piece
     partials: Partials | None = None
+    folds: bool = False
 
 
 @dataclass(eq=False)
@@ -55,6 +59,11 @@ class LoopNest:
     @property
     def is_full(self) -> bool:
         return len(self.scalars) > 2 * MOST_STEPS
+
+    @property
+    def folded(self) -> set[Var]:
+        """The variable that members fold along, if any."""
+        return {member.piece.segments[0].axes[0] for member in self.members if member.folds}
 
     def row(self, piece: Piece, segment: Segment) -> tuple[Var, ...]:
         return tuple(var for var in piece.axes + segment.axes if var not in self.outer)
@@ -83,11 +92,19 @@ class Host:
 class Fuser:
     """Takes the pieces that are left, in order of dependence, and keeps those that this launch can do."""
 
-    def __init__(self, cutter: Cutter, target: Target, available: Container[Node], read: Container[Node]) -> None:
+    def __init__(
+        self,
+        cutter: Cutter,
+        target: Target,
+        available: Container[Node],
+        read: Container[Node],
+        updated: Mapping[Node, Node],
+    ) -> None:
         self.cutter, self.memory, self.facts = cutter, cutter.memory, cutter.memory.facts
         self.target = target
         self.available = available  # in memory before this launch
         self.read = read  # values that some piece loads, as against results
+        self.updated = updated  # the input whose memory a result has
         self.nests: list[LoopNest] = []
         self.partials: list[Partials] = []
         self._residents: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}
@@ -95,10 +112,11 @@ class Fuser:
         self._other_readers: dict[Hashable, tuple[LoopNest, tuple[Var, ...]]] = {}  # that the first could not take
         self._demand: Counter[Hashable] = Counter()
         self._pieces: list[Piece] = []
+        self._reused: Container[Node] = ()
 
     def fuse(self, pieces: list[Piece], reused: Container[Node]) -> list[Piece]:
         """Returns the pieces that must wait. `reused` has the reductions that are broadcast back."""
-        self._pieces = pieces
+        self._pieces, self._reused = pieces, reused
         for piece in pieces:
             self._demand.update({self._region(load).key for s in piece.segments for load in self._needs(piece, s)})
         first = [piece for piece in pieces if piece.target in reused]
@@ -121,7 +139,7 @@ class Fuser:
         loads = [load for load in major(segment.value.loads) if load.vars and load.tensor in self.available]
         regions = [self.memory.region(load.tensor, load.place, loose=True) for load in loads]
         if piece.op == "store" and piece.axes:
-            regions.append(self.memory.region(piece.target, piece.place, loose=True))
+            regions.append(self.memory.region(self.updated.get(piece.target, piece.target), piece.place, loose=True))
         return regions
 
     def _lane(self, piece: Piece, segment: Segment) -> Var | None:
@@ -135,8 +153,8 @@ class Fuser:
 
     def _is_local(self, piece: Piece) -> bool:
         """Whether a reduction can be done with no partial results."""
-        if has_too_many_segments(len(piece.segments), self.target):
-            return False
+        if piece.op == "top" or has_too_many_segments(len(piece.segments), self.target):
+            return piece.op == "top"
         row = total(volume(segment.axes) for segment in piece.segments)
         local = piece.finishing or (self.facts.general and bool(piece.axes))  # a total would get one program
         return local or self._suits_one_program(piece.axes, row, self._lane(piece, piece.segments[0]))
@@ -165,10 +183,12 @@ class Fuser:
         return hosts
 
     def _place(self, piece: Piece) -> bool:
+        if isinstance(piece.target, Scan) or (piece.target in self.cutter.uncut and not piece.reduces):
+            return self._place_stored(piece)
         required = [self._required(piece, segment) for segment in piece.segments]
-        if any(hosts is None for hosts in required):
-            return False
         needs = [hosts or [] for hosts in required]
+        if any(hosts is None for hosts in required) or not _meet_their_folds(piece, needs):
+            return False
         if not piece.reduces:
             return self._place_store(piece, needs[0])
         kept = set(piece.axes)
@@ -176,11 +196,50 @@ class Fuser:
         if self._is_local(piece) and all(_anchor(host) == kept for host in hosts):
             offers = [host for segment in piece.segments for host in self._offered(piece, segment)]
             fitting = [host for host in offers if _anchor(host) == kept]
-            across = any(self._takes_column(host, piece, piece.segments[0]) for host in offers)
+            across = piece.op != "top" and any(self._takes_column(host, piece, piece.segments[0]) for host in offers)
             if (hosts or fitting or not across) and _can_unite(hosts):
                 self._add(piece, None, hosts, fitting, piece.axes)
                 return True
-        return self._place_columns(piece, needs)
+        return piece.op != "top" and (self._place_fold(piece, hosts) or self._place_columns(piece, needs))
+
+    def _place_fold(self, piece: Piece, hosts: list[Host]) -> bool:
+        """A short reduction inside the rows of a nest that it needs, as of each block of a normalised row."""
+        segment, *others = piece.segments
+        if others or len(segment.axes) != 1 or piece.op in ("var", "sumexp") or piece.target not in self._reused:
+            return False
+        if not hosts or self.facts.general or any(host.nest is not hosts[0].nest for host in hosts):
+            return False
+        nest, (var,) = hosts[0].nest, segment.axes
+        if nest.spread or piece.scans or not (_can_unite(hosts) and _anchor(hosts[0]) < set(piece.axes)):
+            return False
+        paired = {own for host in hosts for own in host.pairing.values()}
+        if any(own.extent != var.extent or own in paired for own in nest.folded):
+            return False
+        if not (self.facts.at_most(var.extent, self.target.row // 32) and self._takes_row(hosts[0], piece, segment)):
+            return False
+        same = [Host(nest, {**hosts[0].pairing, var: own}) for own in nest.folded]
+        self._add(
+            piece,
+            None,
+            [*same, *hosts],
+            [host for host in self._offered(piece, segment) if host.nest is nest],
+            (),
+            True,
+        )
+        return True
+
+    def _place_stored(self, piece: Piece) -> bool:
+        """A stored scan has a nest to itself. A stored ranking joins the nest that holds it, however full."""
+        regions = [self._region(load) for load in self._needs(piece, piece.segments[0])]
+        if isinstance(piece.target, Scan):
+            self.nests += [] if regions else [LoopNest(piece.axes, [Member(piece)])]
+            return not regions
+        if any(region.key not in self._residents for region in regions):
+            return False
+        found = ((region, *self._residents[region.key]) for region in regions)
+        hosts = [Host(nest, dict(zip(region.vars, variables, strict=True))) for region, nest, variables in found]
+        self._add(piece, None, hosts, [], piece.axes)
+        return True
 
     def _place_store(self, piece: Piece, needs: list[Host]) -> bool:
         segment = piece.segments[0]
@@ -247,7 +306,7 @@ class Fuser:
         return len(kept) == 1 and holds_totals(volume(kept), itemsize, data, self.facts, self.target)
 
     def _can_spread(self, nest: LoopNest) -> bool:
-        if any(member.partials for member in nest.members):
+        if any(member.partials or member.folds for member in nest.members):
             return False
         return all(
             piece.finishing or self.facts.at_most(total(volume(s.axes) for s in piece.segments), self.target.tile)
@@ -255,7 +314,13 @@ class Fuser:
         )
 
     def _add(
-        self, piece: Piece, partials: Partials | None, needs: list[Host], offers: list[Host], outer: tuple[Var, ...]
+        self,
+        piece: Piece,
+        partials: Partials | None,
+        needs: list[Host],
+        offers: list[Host],
+        outer: tuple[Var, ...],
+        folds: bool = False,
     ) -> LoopNest:
         """Puts a piece in the union of the nests that it needs and of those on offer that suit, or in a new one."""
         hosts = list(needs)
@@ -279,7 +344,7 @@ class Fuser:
             self.nests.append(nest)
             if len(piece.segments) > 1:
                 piece = self._adopted(nest, piece, {var: var for var in outer})
-        self._enter(nest, Member(piece, partials))
+        self._enter(nest, Member(piece, partials, folds))
         return nest
 
     def _absorb(self, nest: LoopNest, other: LoopNest, pairing: Pairing) -> None:
@@ -334,8 +399,10 @@ class Fuser:
 def is_resident(nest: LoopNest, member: Member) -> bool:
     """Whether a member gives one finished value for each program, which later members can take from registers."""
     piece = member.piece
-    zeroes = piece.op == "add" or not (piece.reduces or piece.segments[0].value.loads)
-    return not member.partials and not zeroes and set(piece.axes) == set(nest.outer)
+    is_written_over = piece.scatter is not None or isinstance(piece.target, Scatter | Put)
+    is_finished = not member.partials and not is_written_over
+    is_single = member.folds or set(piece.axes) == set(nest.outer)
+    return is_finished and is_single and bool(piece.reduces or piece.segments[0].value.loads)
 
 
 def _share_a_total(a: Member, b: Member) -> bool:
@@ -350,6 +417,15 @@ def _anchor(host: Host) -> set[Var]:
     return {var for var, own in host.pairing.items() if own in host.nest.outer}
 
 
+def _meet_their_folds(piece: Piece, needs: list[list[Host]]) -> bool:
+    """Whether a piece can take the very row variables of each fold that it reads."""
+    hosts = [host for each in needs for host in each]
+    if not any(host.nest.folded for host in hosts):
+        return True
+    pairs = {pair for host in hosts for pair in host.pairing.items()}
+    return len(piece.segments) == 1 and len(pairs) == len(dict(pairs)) == len({own for _, own in pairs})
+
+
 def _can_unite(hosts: list[Host]) -> bool:
     """Nests unite if the newcomer meets them all at the same variables, and each in only one way."""
     met: dict[LoopNest, Pairing] = {}
@@ -358,6 +434,8 @@ def _can_unite(hosts: list[Host]) -> bool:
         if len(pairing) != len(host.nest.outer) or met.setdefault(host.nest, pairing) != pairing:
             return False
     if any(pairing.keys() != met[hosts[0].nest].keys() for pairing in met.values()):
+        return False
+    if any(nest.folded for nest in list(met)[1:]):  # its row variables would be renamed
         return False
     members = [member for nest in met for member in nest.members]
     clash = any(nest.spread for nest in met) and any(member.partials for member in members)

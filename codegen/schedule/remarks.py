@@ -58,7 +58,9 @@ class Remarks:
         written = [at for at, task in enumerate(group.body.tasks) if task.write]
         return _listed([self.name(use.targets[at]) for use in group.uses for at in written])
 
-    def reasons(self, nests: list[LoopNest], available: Container[Node], number: int) -> list[str]:
+    def reasons(
+        self, nests: list[LoopNest], available: Container[Node], updated: Container[Node], number: int
+    ) -> list[str]:
         """Why a launch after the first is needed."""
         pieces = [member.piece for nest in nests for member in nest.members]
         sources = [source for piece in pieces for source in piece.sources if source in available]
@@ -71,6 +73,10 @@ class Remarks:
             )
         if number and (added := [self.name(piece.target) for piece in pieces if piece.op == "add"]):
             notes.append(f"adds into {_listed(added)}, the gradient of a take, which the launch before set to zero")
+        if number and (late := [self.name(piece.target) for piece in pieces if piece.turn and piece.op == "put"]):
+            notes.append(f"replaces elements of {_listed(late)}, which an earlier launch has filled")
+        if number and (late := [self.name(piece.target) for piece in pieces if piece.target in updated]):
+            notes.append(f"writes {_listed(late)} in place, now that all have read the old values")
         if waited := [self.name(source) for source in sources if not isinstance(source, Input)]:
             notes.append(
                 f"reads {_listed(waited)} from an earlier launch, since its programs need elements that other programs "

@@ -9,9 +9,11 @@ from topsc.codegen.lower.buffers import Buffer, Placement
 from topsc.codegen.lower.lowering import Lowering, MustStore
 from topsc.codegen.lower.materialize import FEW_PARTS, materialized
 from topsc.codegen.lower.memory import Memory, whole
-from topsc.codegen.lower.pieces import Cutter, Piece, copying, reducing, scattering
+from topsc.codegen.lower.orders import proof_of
+from topsc.codegen.lower.pieces import Cutter, Piece, changing, copying, reducing, scattering
 from topsc.codegen.lower.refinement import refine
 from topsc.codegen.lower.strategies import broadcast_back
+from topsc.codegen.schedule import updates
 from topsc.codegen.schedule.alignment import align
 from topsc.codegen.schedule.bodies import Body
 from topsc.codegen.schedule.candidates import Tiler
@@ -20,25 +22,34 @@ from topsc.codegen.schedule.ir import Arguments, Group, Schedule, Step
 from topsc.codegen.schedule.partials import finishing, lay_out
 from topsc.codegen.schedule.remarks import Remarks, with_inherited_names
 from topsc.codegen.schedule.separation import separate
-from topsc.dsl.ir.algebra import zeros
+from topsc.dsl.ir.algebra import substitute, zeros
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Concat, Graph, Input, Node, Origin, Reduce, Scatter
+from topsc.dsl.ir.graph import Broadcast, Concat, Graph, Input, Map, Node, Origin, Put, Reduce, Rising, Scan, Scatter
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, product
 from topsc.dsl.text.names import unused_name
+from topsc.dsl.transforms.changes import changes, holds_indexed, is_indexed
 
 
 def schedule(graph: Graph, placement: Placement, results: list[Buffer], facts: Facts, target: Target) -> Schedule:
     """`results` has the buffer of each of the graph's outputs."""
-    stored = materialized(graph)
+    stored, staged = materialized(graph), set[Input]()
     while True:
         try:
-            scheduler = _Scheduler(graph, placement.inputs, results, stored, facts, target)
+            scheduler = _Scheduler(graph, placement.inputs, results, stored, staged, facts, target)
             steps, title = tuple(scheduler.steps()), graph.title or graph.name
             return Schedule(graph.name, title, target, placement, tuple(scheduler.scratch), steps, scheduler.wide)
         except MustStore as demand:
-            assert demand.node not in stored, "a stored concat is cut along its own loop"
+            assert demand.node not in stored, "a stored value is worked out over its own loops"
             stored.add(demand.node)
+        except updates.MustStage as demand:
+            assert not demand.inputs <= staged, "a staged update reads nothing that is updated"
+            staged |= demand.inputs
+
+
+def _largest_under(ranked: Node) -> Node:
+    best = ranked.operands[0]
+    return best.x if isinstance(best, Broadcast) else best
 
 
 class _Scheduler:
@@ -48,6 +59,7 @@ class _Scheduler:
         inputs: tuple[Buffer, ...],
         results: list[Buffer],
         stored: set[Node],
+        staged: set[Input],
         facts: Facts,
         target: Target,
     ) -> None:
@@ -59,27 +71,34 @@ class _Scheduler:
         self.lowering = Lowering(facts, stored, self.origins, memory.strides)
         nodes = graph.nodes()
         parts = sum(len(node.parts) for node in nodes if isinstance(node, Concat) and len(node.parts) > FEW_PARTS)
-        self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts)
+        self.stored, self.staged = stored, staged
+        self.ranked = {_largest_under(node): node for node in nodes if isinstance(node, Map) and node.op == "ranked"}
+        uncut = {node for pair in self.ranked.items() if pair[1] in stored for node in pair}
+        has_scans = any(isinstance(node, Scan) for node in nodes)
+        self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts, uncut, has_scans)
+        self.updated: dict[Node, Input] = {}
         self.available: set[Node] = set(graph.inputs)
         self.reused = broadcast_back(nodes) | stored
         for node, buffer in zip(graph.inputs, inputs, strict=True):
             memory.views[node] = whole(buffer)
             self.names.add(buffer.name)
         self.results: set[Node] = set()
-        self.pending = self._pieces(nodes, results, stored)
+        self.pending = self._pieces(nodes, results)
         spans = (sum(((n - 1) * s for n, s in zip(b.shape, b.strides, strict=True)), ONE) for b in (*inputs, *results))
         reach = dict.fromkeys([*map(product, dict.fromkeys(node.shape for node in nodes)), *spans])
         self.wide = not all(facts.at_most(count, target.offset_limit) for count in reach)
         self.remarks = Remarks(self.origins)
 
-    def _pieces(self, nodes: list[Node], results: list[Buffer], stored: set[Node]) -> list[Piece]:
+    def _pieces(self, nodes: list[Node], results: list[Buffer]) -> list[Piece]:
         """The pieces of the results, and of the values that those load, in an order of dependence."""
         last: list[Piece] = []
         needed: set[Node] = set()
+        changed = {output: tensor for tensor, output in self.graph.updates.items()}
         for output, buffer in zip(self.graph.outputs, results, strict=True):
             node = output.node
             self.names.add(buffer.name)
-            summed_in_place = isinstance(node, Scatter) and node.dtype.wide is node.dtype and node not in self.results
+            is_whole = node.dtype.wide is node.dtype and node not in self.results and output not in changed
+            summed_in_place = isinstance(node, Scatter | Put) and is_whole
             tensor = node if summed_in_place else Input(f"result:{buffer.name}", node.shape, node.dtype)
             self.results.add(tensor)
             self.memory.views[tensor] = whole(buffer)
@@ -87,13 +106,20 @@ class _Scheduler:
             self.origins[tensor] = Origin(buffer.name, span)
             if summed_in_place:
                 needed.add(node)
+            elif output in changed:
+                last += self._updating(tensor, changed[output], node)
             else:
-                last += self.cutter.settle([copying(tensor, node)])
+                last += self._filling(tensor, node) if holds_indexed(node) else [copying(tensor, node)]
+        last += [self._checking(node) for node in nodes if isinstance(node, Rising)]
+        last = self.cutter.settle(last)
+        last = [x for x in last if x.target not in self.updated or not updates.is_idle(x, self.updated[x.target])]
         needed.update(source for piece in last for source in piece.sources)
         earlier: list[list[Piece]] = []
         for node in reversed(nodes):
             if node in needed and not isinstance(node, Input):
-                if isinstance(node, Scatter):
+                if is_indexed(node):
+                    made = self._filling(node, node)
+                elif isinstance(node, Scatter):
                     made = [copying(node, zeros(node.shape, node.dtype)), scattering(node)]
                 else:
                     made = [reducing(node) if isinstance(node, Reduce) else copying(node, node)]
@@ -101,18 +127,34 @@ class _Scheduler:
                 needed.update(source for piece in earlier[-1] for source in piece.sources)
         return [piece for pieces in reversed(earlier) for piece in pieces] + last
 
+    def _filling(self, tensor: Node, node: Node) -> list[Piece]:
+        blank = Input("result:", node.shape, node.dtype)
+        return [changing(tensor, change) for change in changes(node, blank, self.facts.equal)]
+
+    def _updating(self, tensor: Node, old: Input, node: Node) -> list[Piece]:
+        self.updated[tensor] = old
+        found = changes(node, old, self.facts.equal)
+        if old in self.staged:
+            return list(updates.staged(tensor, found, self.graph.updates))
+        for change in found:
+            if change.outcome is not None:  # what reads a cache after an append needs no copy of it
+                self.lowering.aliases[change.outcome] = substitute([change.view], {old: tensor})[change.view]
+        return [changing(tensor, change) for change in found]
+
+    def _checking(self, node: Rising) -> Piece:
+        """A piece beside the others, whose value nothing reads."""
+        name, proof = unused_name("offsets_checked", self.names), proof_of(node)
+        tensor = Input(f"result:{name}", proof.shape, DType.bool)
+        self.origins[tensor] = Origin(name, self.origins[node].span if node in self.origins else None)
+        self.scratch.append(self.memory.allocate(tensor, name))
+        return copying(tensor, proof)
+
     def steps(self) -> list[Step]:
         """One loop, since the tiling of a split reduction sizes the step that finishes it."""
         steps: list[Step] = []
         self.pending = refine(self.pending, self.cutter, self.available)
         while self.pending:
-            # An atomic add comes a launch after the zeros that it adds to.
-            unfilled = {piece.target for piece in self.pending if piece.op == "store"}
-            blocked = {piece for piece in self.pending if piece.op == "add" and piece.target in unfilled}
-            read = {source for piece in self.pending for source in piece.sources}
-            fuser = Fuser(self.cutter, self.target, self.available, read)
-            waiting = blocked.union(fuser.fuse([p for p in self.pending if p not in blocked], self.reused))
-            assert len(waiting) < len(self.pending), "the first piece that is left depends on nothing else that is"
+            fuser, waiting = self._fused()
             later = {source for piece in waiting for source in piece.sources}
             written = self._written(fuser.nests, later)
             split: dict[Partials, Input] = {}
@@ -121,6 +163,25 @@ class _Scheduler:
                 steps.append(step)
             self._advance(waiting, split)
         return steps
+
+    def _fused(self) -> tuple[Fuser, set[Piece]]:
+        """The next launch's nests, and the pieces that must wait. A target's turns each take a launch."""
+        turns: dict[Node, int] = {}
+        for piece in self.pending:
+            turns[piece.target] = min(piece.turn, turns.get(piece.target, piece.turn))
+        read = {source for piece in self.pending for source in piece.sources}
+        held: set[Node] = set()
+        while True:
+            blocked = {piece for piece in self.pending if piece.turn > turns[piece.target] or piece.target in held}
+            fuser = Fuser(self.cutter, self.target, self.available, read, self.updated)
+            waiting = blocked.union(fuser.fuse([p for p in self.pending if p not in blocked], self.reused))
+            if not (early := updates.unsafe(fuser.nests, waiting, self.updated, self.facts)):
+                break
+            held |= early
+        if len(waiting) == len(self.pending):
+            assert self.updated, "the first piece that is left depends on nothing else that is"
+            raise updates.MustStage({self.updated[target] for target in held or self.updated})
+        return fuser, waiting
 
     def _advance(self, waiting: set[Piece], tensors: dict[Partials, Input]) -> None:
         """Drops the pieces that are done, and puts each split reduction's finishing pieces in its place."""
@@ -144,6 +205,8 @@ class _Scheduler:
         written = set()
         for piece in (member.piece for nest in nests for member in nest.members if not member.partials):
             target = piece.target
+            if target in later and target in self.ranked:
+                raise MustStore(self.ranked[target])
             if target in later or target in self.memory.views:
                 written.add(target)
                 if target not in self.memory.views:
@@ -159,7 +222,8 @@ class _Scheduler:
         for nest in fuser.nests:
             nest.prune(written)
             if nest.members:
-                body, use = separate(nest, self.memory, written, self.lowering.origins)
+                self._check_scans(nest)
+                body, use = separate(nest, self.memory, written, self.updated, self.lowering.origins)
                 uses.setdefault(body, []).append(use)
         # Each listed use is a copy of its body, and Triton gives each copy buffers of its own.
         copies = sum(
@@ -174,7 +238,7 @@ class _Scheduler:
         views.update(partials.items())
         workspace = {view.base.dtype: view.base for view in partials.values()}
         self.scratch += workspace.values()
-        notes = self.remarks.reasons(fuser.nests, self.available, number)
+        notes = self.remarks.reasons(fuser.nests, self.available, self.updated, number)
         groups = [self._completed(group, workspace, notes) for group in groups]
         sources = (source for nest in fuser.nests for member in nest.members for source in member.piece.sources)
         step = Step(
@@ -186,6 +250,14 @@ class _Scheduler:
             tuple(dict.fromkeys(notes)),
         )
         return step, {each: tensor for each, (tensor, _) in split.items()}
+
+    def _check_scans(self, nest: LoopNest) -> None:
+        """A tile holds only one dim whole, so of scans along several, the smallest is stored."""
+        scans = [scan for member in nest.members for scan in member.piece.scans]
+        if len({var for scan in scans for var in scan.along.vars} | nest.folded) > 1:
+            nodes = {scan.node for scan in scans} - self.stored
+            ordered = (node for node in self.graph.nodes() if node in nodes)
+            raise MustStore(min(ordered, key=lambda node: self.facts.peek(product(node.shape))))
 
     def _completed(self, group: Group, workspace: dict[DType, Buffer], notes: list[str]) -> Group:
         """The group with its buffers, alignment and names. It adds to the notes."""

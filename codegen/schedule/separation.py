@@ -15,6 +15,7 @@ from topsc.codegen.lower.indices import (
     Mod,
     Place,
     Predicate,
+    Probe,
     Term,
     Var,
     index_of,
@@ -24,8 +25,19 @@ from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.pieces import Piece, Segment, major
 from topsc.codegen.lower.ranges import row_major
-from topsc.codegen.lower.scalars import Apply, Holds, Literal, Load, Position, Scalar, convert, ordered
-from topsc.codegen.schedule.bodies import Body, Dim, Phase, Read, Sweep, Task, Total, Write
+from topsc.codegen.lower.scalars import (
+    Apply,
+    Holds,
+    Literal,
+    Load,
+    Position,
+    Probing,
+    Running,
+    Scalar,
+    convert,
+    ordered,
+)
+from topsc.codegen.schedule.bodies import Body, Dim, Folded, Phase, Read, Sweep, Task, Total, Write
 from topsc.codegen.schedule.dims import arrange
 from topsc.codegen.schedule.fusion import LoopNest, Member, is_resident
 from topsc.codegen.schedule.ir import Arguments, SizeRole
@@ -47,11 +59,11 @@ def partial_address(member: Member) -> Index:
 
 
 def separate(
-    nest: LoopNest, memory: Memory, written: Container[Node], origins: Mapping[Scalar, Origin]
+    nest: LoopNest, memory: Memory, written: Container[Node], updated: Container[Node], origins: Mapping[Scalar, Origin]
 ) -> tuple[Body, Arguments]:
-    """`written` has the intermediate values that later launches read."""
+    """`written` has the intermediate values that later launches read, and `updated` the results in inputs' memory."""
     separator = _Separator(nest, memory, written, origins)
-    return separator.body(), separator.arguments()
+    return separator.body(updated), separator.arguments()
 
 
 class _Separator:
@@ -85,6 +97,7 @@ class _Separator:
         roots = [segment.value for _, segment in work]
         roots += [lookup.value for piece in self.stored for lookup in self._address(piece).lookups]
         indices = [self._address(piece) for piece in self.stored]
+        indices += [index_of(var) for var in nest.folded]
         indices += [partial_address(member) for member in nest.members if member.partials]
         self.loads: list[Load] = []
         for value in ordered(roots):
@@ -103,9 +116,13 @@ class _Separator:
                 needed = set(nest.outer).union(segment.axes)
                 data += [self._address(load) for load in loads if load.vars >= needed]
                 data += [self._address(piece)] if not piece.reduces and piece in self.stored else []
+        data = [address for address in data if nest.folded <= address.vars]
         minor = [address for address in map(self._address, self.loads) if address not in data]
         walked = list(dict.fromkeys(inner for index in indices for inner in index.walk()))
-        self.loops = loops = arrange(nest, self.memory, walked, list(dict.fromkeys(data)), minor)
+        scanned = {
+            var for member in nest.members for scan in member.piece.scans for var in scan.along.vars
+        } | nest.folded
+        self.loops = loops = arrange(nest, self.memory, walked, list(dict.fromkeys(data)), minor, scanned)
 
         self.dims: dict[Var, Dim] = {}
         for group in loops.dims:
@@ -166,8 +183,9 @@ class _Separator:
                     made: Term = type(term)(self._index(x), self._size(by))
                 case Choice(test, then, otherwise):
                     made = Choice(self._predicate((test,))[0], self._index(then), self._index(otherwise), ZERO)
-                case Lookup(value, extent, predicate):
-                    made = Lookup(self._value(value), self._size(extent), self._predicate(predicate))
+                case Lookup(value, extent, predicate, optional):
+                    own = self._value(value), self._size(extent), self._predicate(predicate), optional
+                    made = Probe(*own, term.level) if isinstance(term, Probe) else Lookup(*own)
             self.terms[term] = made
         return self.terms[term]
 
@@ -222,6 +240,10 @@ class _Separator:
                     made = Apply(op, tuple(self.values[arg] for arg in args), dtype)
                 case Position(index, dtype):
                     made = Position(self._index(index), dtype)
+                case Running(x, along, reverse, dtype):
+                    made = Running(self.values[x], self._index(along, base=None), reverse, dtype)
+                case Probing(probe, entry, stop, dtype):
+                    made = Probing(self._index(probe, base=None), self.values[entry], stop and self.values[stop], dtype)
                 case Holds(predicate, dtype):
                     made = Holds(self._predicate(predicate), dtype)
                 case Literal(Size() as number, dtype) if not dtype.is_float:
@@ -249,7 +271,7 @@ class _Separator:
         self.stages[made] = self.stages[value]
         return made
 
-    def body(self) -> Body:
+    def body(self, updated: Container[Node]) -> Body:
         tasks: list[Task] = []
         stores: dict[Piece, Task] = {}
         for member in self.nest.members:
@@ -257,9 +279,14 @@ class _Separator:
             terms = tuple(self._term_of(piece, segment) for segment in piece.segments)
             stage = max(self.stages[value] for _, value in terms)
             dtype = held_as(piece.target)
-            if piece.reduces:
+            if member.folds:
+                along = self._index(index_of(piece.segments[0].axes[0]), base=None)
+                kept = self._sweep(tuple(var for var in piece.axes if var not in self.nest.outer))
+                terms = ((kept, Folded(piece.op, terms[0][1], along, dtype)),)
+                self.stages[terms[0][1]] = stage
+            elif piece.reduces:
                 reduced = frozenset(dim for segment in piece.segments for dim in self._sweep(segment.axes))
-                task = Task("row", piece.op, terms, None, reduced, stage)
+                task = Task("row", piece.op, terms, None, reduced, stage, count=getattr(piece.target, "count", 0))
                 if member.partials:
                     slot = self._slot(dtype)
                     write = Write(slot, self._index(partial_address(member), slot, None), (), dtype)
@@ -276,7 +303,11 @@ class _Separator:
                     stage = max(stage, self.stages[self._value(lookup.value)])
                 terms = ((terms[0][0], self._converted(terms[0][1], dtype)),)
                 stores[piece] = Task("add" if piece.op == "add" else "store", piece.op, terms, None, frozenset(), stage)
-        plain = [(piece, piece.target, piece.predicate) for piece in stores if piece.op != "add"]
+        last = max(task.stage for task in (*tasks, *stores.values()))
+        stores |= {
+            piece: replace(task, stage=last, in_place=True) for piece, task in stores.items() if piece.target in updated
+        }
+        plain = [(piece, piece.target, piece.predicate) for piece in stores if piece.op == "store"]
         runs = {piece: run for run in self._interleavings(list(plain)) for piece in run}
         for piece, task in stores.items():
             if (run := runs.get(piece, [piece]))[0] is piece:

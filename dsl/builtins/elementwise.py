@@ -72,6 +72,16 @@ def promote(context: Context, x: Operand, dtype: AnyDType) -> Node:
 
 
 @builtin
+def bitcast(context: Context, x: Node, dtype: AnyDType) -> Node:
+    """The same bits, of the value as it would be stored, read as another dtype."""
+    if isinstance(dtype, DType) and (x.dtype.itemsize != dtype.itemsize or DType.bool in (x.dtype, dtype)):
+        message = f"bitcast needs numbers of one width, but got {x.dtype} and {dtype}"
+        alike = next(each for each in reversed(DType) if each.itemsize == dtype.itemsize)
+        context.refuse_dtype([x], Mistake(message, "cast the tensor first"), alike)
+    return _typed(context, dtype, lambda dtype: Map("bitcast", (x,), dtype))
+
+
+@builtin
 def dtype(context: Context, x: Node) -> AnyDType:
     return OpenDType() if context.is_open(x) else x.dtype
 

@@ -6,14 +6,12 @@ import dataclasses
 from functools import partial
 
 from topsc.dsl.builtins.table import AxisNumbers, Operand, builtin, convert
-from topsc.dsl.ir.algebra import promote
-from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Input, Map, Node, Pad, Scatter, Take, with_extent
+from topsc.dsl.ir.graph import Broadcast, Input, Map, Node, Pad, with_extent
 from topsc.dsl.semantics import equating, nodes, operators, scalars
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import Mistake, Placed, Undecided, Value, too_large
 from topsc.dsl.symbolic.facts import at_most, equal
-from topsc.dsl.symbolic.sizes import ONE, ZERO, Shape, Size, maximum, product
+from topsc.dsl.symbolic.sizes import ONE, ZERO, Size, maximum, product
 from topsc.grammar import limits
 
 
@@ -29,13 +27,6 @@ def inferred_position(context: Context, sizes: list[Size], what: str) -> int | N
     return found[0] if found else None
 
 
-def _element_count(context: Context, sizes: list[Size]) -> Size:
-    result = ONE
-    for extent in sizes:
-        result = scalars.bounded(context, result * extent)
-    return result
-
-
 @builtin
 def reshape(context: Context, x: Node, shape: list[Size]) -> Node:
     if len(shape) > limits.RANK:
@@ -47,7 +38,7 @@ def reshape(context: Context, x: Node, shape: list[Size]) -> Node:
             old.remove(extent)
         elif position != rest:
             new.append(context.extent(extent, "a size"))
-    have, want = _element_count(context, old), _element_count(context, new)
+    have, want = scalars.element_count(context, old), scalars.element_count(context, new)
 
     def explain() -> Mistake:
         given = context.show(product(extent for position, extent in enumerate(shape) if position != rest))
@@ -106,22 +97,6 @@ def unsqueeze(context: Context, x: Node, axis: int) -> Node:
     return nodes.unsqueeze(x, context.axis(axis, x, extra=1))
 
 
-def stretch(context: Context, x: Node, shape: Shape) -> Node:
-    """`x` repeated to the shape, which it must fit."""
-
-    def explain(axis: int) -> Mistake:
-        return Mistake(
-            f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to {context.shape(shape)}: "
-            f"axis {axis} has size {context.show(x.shape[axis])}, not 1 or {context.show(shape[axis])}"
-        )
-
-    if len(shape) < len(x.shape):
-        raise Mistake(f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to fewer axes")
-    for axis in range(-len(x.shape), 0):
-        equating.broadcast(context, x.shape[axis], shape[axis], partial(explain, axis), one_way=True)
-    return operators.conform(operators.spread_over(context, x, shape), x.dtype, shape)
-
-
 @builtin
 def broadcast(context: Context, x: Node, shape: list[Size]) -> Node:
     """A size of -1 keeps the axis as it is."""
@@ -131,7 +106,7 @@ def broadcast(context: Context, x: Node, shape: list[Size]) -> Node:
         else context.extent(shape[axis], "a size")
         for axis in range(-len(shape), 0)
     ]
-    return stretch(context, x, tuple(extents))
+    return operators.stretch(context, x, tuple(extents))
 
 
 @builtin
@@ -190,7 +165,7 @@ def _repeat(context: Context, x: Node, n: Size, axis: int, inner: bool) -> Node:
     repeated = nodes.expand(
         nodes.unsqueeze(x, along + inner), with_extent(x.shape, along, *((whole, n) if inner else (n, whole)))
     )
-    return nodes.reshape(repeated, with_extent(x.shape, along, _element_count(context, [whole, n])))
+    return nodes.reshape(repeated, with_extent(x.shape, along, scalars.element_count(context, [whole, n])))
 
 
 @builtin
@@ -201,51 +176,6 @@ def tile(context: Context, x: Node, n: Size, axis: int) -> Node:
 @builtin
 def repeat_interleave(context: Context, x: Node, n: Size, axis: int) -> Node:
     return _repeat(context, x, n, axis, inner=True)
-
-
-def _as_index(context: Context, index: Node) -> Node:
-    if not index.dtype.is_integer:
-        message = f"an index must hold integers, but {context.name(index, 'this one')} is {index.dtype}"
-        context.refuse_dtype([index], Mistake(message, argument="index"), DType.i64)
-    return promote(index, DType.i64)
-
-
-@builtin
-def take(context: Context, x: Node, index: Node, axis: int = 0) -> Node:
-    along, length = context.axis(axis, x), _element_count(context, list(index.shape))
-    line = nodes.reshape(_as_index(context, index), with_extent((ONE,) * len(x.shape), along, length))
-    taken = Take(x, nodes.expand(line, with_extent(x.shape, along, length)), along)
-    return nodes.reshape(taken, with_extent(x.shape, along, *index.shape))
-
-
-@builtin
-def take_along(context: Context, x: Node, index: Node, axis: int) -> Node:
-    along = context.axis(axis, x)
-    if len(index.shape) != len(x.shape):
-        message = f"take_along needs an index of rank {len(x.shape)}, like {context.name(x)}, but it has rank "
-        raise Mistake(message + str(len(index.shape)), "add axes with None, as in index[:, None]", argument="index")
-
-    def explain(a: int) -> Mistake:
-        sizes = f"{context.show(index.shape[a])} against {context.show(x.shape[a])}"
-        return Mistake(f"take_along's index and tensor differ on axis {a}: {sizes}", argument="index")
-
-    shape = tuple(
-        ONE if a == along else equating.broadcast(context, x.shape[a], index.shape[a], partial(explain, a))
-        for a in range(len(x.shape))
-    )
-
-    def widen(node: Node) -> Node:
-        target = with_extent(shape, along, node.shape[along])
-        return operators.conform(operators.spread_over(context, node, target), node.dtype, target)
-
-    return Take(widen(x), widen(_as_index(context, index)), along)
-
-
-@builtin
-def scatter_add(context: Context, x: Node, index: Node, extent: Size, axis: int) -> Node:
-    """The transpose of `take_along`."""
-    index = stretch(context, _as_index(context, index), x.shape)
-    return Scatter(x, index, context.axis(axis, x), context.extent(extent, "the extent"))
 
 
 @builtin

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from topsc.dsl.builtins import BUILTINS, Builtin
-from topsc.dsl.check import arguments, matching
+from topsc.dsl.check import arguments, endings, matching
 from topsc.dsl.check.definition import Definition
 from topsc.dsl.check.matching import Scope
 from topsc.dsl.ir.graph import Input, Node, Origin
@@ -70,40 +70,62 @@ class Checker:
     ) -> None:
         self.context, self.visible, self.scope, self.depth, self.in_prelude = context, visible, scope, depth, in_prelude
         self.statement: Span | None = None
+        self.stored: Scope = {}
+        self.is_looping = False
 
     def run(self, definition: Definition, mistakes: list[Mistake] | None = None) -> Value:
-        """What the op returns. With `mistakes` it goes on after one, and the statement's names are unknown."""
-        parameters, value = dict(self.scope), UNKNOWN
-        is_outermost = self.depth == 0
-        for statement in definition.op.body:
-            self.statement = statement.span
-            if is_outermost:
-                self.context.statement = statement.span
-            try:
-                value = self._execute(statement)
-                if isinstance(statement, syntax.Return):
-                    self._check_results(definition, statement, value, parameters)
-            except Mistake as mistake:
-                mistake.span = mistake.span or statement.span
-                if mistakes is None or mistake.fatal:
-                    raise
-                mistakes.append(mistake)
-                if isinstance(statement, syntax.Assign):
-                    self.scope.update((name.name, UNKNOWN) for name in syntax.names_in(statement.target))
+        """What the op returns, if anything. Its `mut` parameters' values are then in `stored`.
+
+        With `mistakes` it goes on after one, and the statement's names are unknown.
+        """
+        op, signature, parameters = definition.op, definition.signature, dict(self.scope)
+        value = self._block(op.body, mistakes, partial(self._check_results, definition, parameters))
+        for name in signature.mutable:
+            assigning = (s for s in reversed(op.body) if isinstance(s, syntax.Assign) and name in _assigned(s))
+            with _reporting(next(assigning, op.name).span, mistakes):
+                self.stored[name] = endings.stored(self.context, name, parameters[name], self.scope[name])
+        if op.backward is None:
+            return value
+        with _reporting(op.backward.span, mistakes):
+            own = endings.OwnGradient(self.context, op.backward, value)
+            self.scope |= own.scope
+            self.context.names |= {x: name for name, x in own.scope.items() if isinstance(x, Node)}
+            return self._block(op.backward.body, mistakes, partial(own.attached, signature, parameters))
         return value
 
-    def _check_results(self, definition: Definition, statement: syntax.Return, value: Value, scope: Scope) -> None:
-        try:
-            matching.check_results(self.context, definition.name, definition.signature, value, scope)
-        except Mistake as mistake:
-            mistake.span = _item_span(statement.value, mistake.item)
-            raise
+    def _block(
+        self, statements: Sequence[syntax.Statement], mistakes: list[Mistake] | None, finish: Callable[[Value], Value]
+    ) -> Value:
+        """`finish` checks what is returned."""
+        returned = UNKNOWN if any(isinstance(statement, syntax.Return) for statement in statements) else None
+        for statement in statements:
+            self.statement = statement.span
+            if self.depth == 0:
+                self.context.statement = statement.span
+            with _reporting(statement.span, mistakes):
+                try:
+                    value = self._execute(statement)
+                except Mistake:
+                    self.scope.update(dict.fromkeys(_assigned(statement), UNKNOWN))
+                    raise
+                try:
+                    returned = finish(value) if isinstance(statement, syntax.Return) else returned
+                except Mistake as mistake:
+                    mistake.span = _item_span(statement.value, mistake.item)
+                    raise
+        return returned
+
+    def _check_results(self, definition: Definition, scope: Scope, value: Value) -> Value:
+        matching.check_results(self.context, definition.name, definition.signature, value, scope)
+        return value
 
     # Statements
 
     def _execute(self, statement: syntax.Statement) -> Value:
         if isinstance(statement, syntax.Require):
             return self._require(statement.value, statement)
+        if isinstance(statement, syntax.Invoke):
+            self._check_effect(statement.value)
         target = statement.target if isinstance(statement, syntax.Assign) else None
         value = self.evaluate(statement.value, len(target.items) if isinstance(target, syntax.Targets) else None)
         self._claim([value])
@@ -115,6 +137,12 @@ class Checker:
                 if self.context.origins[item].name is None:
                     self.context.origins[item] = Origin(name, self.context.origins[item].span)
         return value
+
+    def _check_effect(self, call: Any) -> None:
+        callee = self._callee(call.function)
+        if callee is not None and not (isinstance(callee, Definition) and callee.signature.mutable):
+            hint = "assign the value to a name, or put `return` before it"
+            raise Mistake("expected an assignment, `require` or `return`", hint, span=call.function.span, spelling=True)
 
     def _claim(self, values: Iterable[Value]) -> None:
         if not self.in_prelude:
@@ -315,7 +343,12 @@ class Checker:
                     raise
                 return mistake
 
-    def _index(self, node: syntax.Index) -> Value:
+    def _replaced(self, node: syntax.Replaced) -> Value:
+        return self._index(node.place, partial(indexing.replaced, new=self.evaluate(node.value)))
+
+    def _index(
+        self, node: syntax.Index, apply: Callable[[Context, Value, list[Value]], Value] = indexing.index
+    ) -> Value:
         value = self.evaluate(node.value)
         items: list[Value] = []
         for item in node.items:
@@ -324,7 +357,7 @@ class Checker:
             else:
                 items.append(... if isinstance(item, syntax.Literal) and item.value is ... else self.evaluate(item))
         try:
-            return indexing.index(self.context, value, items)
+            return apply(self.context, value, items)
         except Mistake as mistake:
             mistake.span = node.span if mistake.item is None else node.items[mistake.item].span
             raise
@@ -332,11 +365,12 @@ class Checker:
     def _comprehension(self, node: syntax.Comprehension) -> Value:
         if len(node.loops) > limits.RANK:
             raise too_large("the number of loops", limits.RANK)
-        outer, self.scope = self.scope, dict(self.scope)
+        outer = self.scope, self.is_looping
+        self.scope, self.is_looping = dict(self.scope), True
         try:
             return self._loop(node, 0)
         finally:
-            self.scope = outer
+            self.scope, self.is_looping = outer
 
     def _loop(self, node: syntax.Comprehension, level: int) -> Value:
         if level == len(node.loops):
@@ -418,8 +452,10 @@ class Checker:
             self._hint_at_a_list(mistake, node, callee)
             raise
         self._claim(values.values())
+        changed = self._mut_arguments(callee, given, values)
+        inner = Checker(self.context, callee.visible, scope, self.depth, callee.in_prelude)
         try:
-            return Checker(self.context, callee.visible, scope, self.depth, callee.in_prelude).run(callee)
+            value = inner.run(callee)
         except Mistake as mistake:
             if callee.in_prelude:
                 mistake.message = f"in {callee.name}: {mistake.message}"
@@ -427,6 +463,26 @@ class Checker:
                 mistake.notes.insert(0, (f"inside {callee.name}, which is called above", mistake.span))
             mistake.span, mistake.spelling = node.span, False
             raise
+        self.scope |= {name: inner.stored[parameter] for parameter, name in changed.items()}
+        return value
+
+    def _mut_arguments(
+        self, callee: Definition, given: Mapping[str, syntax.Expression], values: Scope
+    ) -> dict[str, str]:
+        """The name that a call rebinds for each `mut` parameter."""
+        names: dict[str, str] = {}
+        for parameter in callee.signature.mutable:
+            if values.get(parameter) is None:
+                continue
+            argument, reason = given[parameter], f"{callee.name} changes {parameter}"
+            if self.is_looping:
+                message, hint = f"{reason}, so it cannot be called in a comprehension", "let it return the new value"
+                raise Mistake(message, hint, span=argument.span, spelling=True)
+            if not isinstance(argument, syntax.Name) or argument.name in names.values():
+                message, hint = f"{reason}, so this must be a name of its own", "assign it to one first"
+                raise Mistake(message, hint, span=argument.span, spelling=True)
+            names[parameter] = argument.name
+        return names
 
     def _hint_at_a_list(self, mistake: Mistake, node: syntax.Call, callee: Builtin | Definition) -> None:
         """For a call that failed because its tensors are given one by one, as in `concat(x, y)`."""
@@ -441,6 +497,22 @@ class Checker:
             texts = [_one_line(argument) for argument in node.arguments]
             call = ", ".join([f"[{', '.join(texts[: len(loose)])}]", *texts[len(loose) :]])
             mistake.hint = f"put the tensors in one list: {callee.name}({call[:_LONGEST_HINT]})"
+
+
+@contextmanager
+def _reporting(span: Span, mistakes: list[Mistake] | None) -> Iterator[None]:
+    """Gives a mistake a place, and goes on after it if there is a list to note it in."""
+    try:
+        yield
+    except Mistake as mistake:
+        mistake.span = mistake.span or span
+        if mistakes is None or mistake.fatal:
+            raise
+        mistakes.append(mistake)
+
+
+def _assigned(statement: syntax.Statement) -> list[str]:
+    return [name.name for name in syntax.names_in(statement.target)] if isinstance(statement, syntax.Assign) else []
 
 
 def _one_line(node: syntax.Expression) -> str:
@@ -465,6 +537,7 @@ _RULES: dict[type, Callable[[Checker, Any], Value]] = {
     syntax.Comparison: Checker._comparison,
     syntax.Logic: Checker._logic,
     syntax.Index: Checker._index,
+    syntax.Replaced: Checker._replaced,
     syntax.Comprehension: Checker._comprehension,
 }
 _RULES_OF_ASSIGNED: dict[type, Callable[[Checker, Any, int | None], Value]] = {

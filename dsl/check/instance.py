@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import functools
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from topsc.dsl.check.binding import Binding, label
@@ -15,6 +16,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
     Broadcast,
     Concat,
+    Custom,
     Graph,
     Input,
     Node,
@@ -25,6 +27,7 @@ from topsc.dsl.ir.graph import (
     Slice,
     topological,
 )
+from topsc.dsl.ir.rebuilding import rebuilt
 from topsc.dsl.semantics import nodes, scalars
 from topsc.dsl.semantics.context import Condition, Context
 from topsc.dsl.semantics.values import (
@@ -65,7 +68,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Results:
-    """What an op returns: a tuple of `items` if `is_tuple`, else its one item."""
+    """What an op returns: a tuple of `items` if `is_tuple`, else its one item, or None if it has none."""
 
     items: tuple[Result, ...]
     is_tuple: bool
@@ -97,13 +100,21 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
     context.forms_are_complete = not any(p.kind in ("list", "ints") for p in definition.signature.parameters)
     taken = {*binding.values, *(node.name for node in sources)}
     context.seed = Input(_fresh("seed", taken), (), DType.i64)
-    value = Checker(context, definition.visible, scope).run(definition)
-    returned = definition.op.body[-1].value
-    check_returnable(value, returned)
+    before, checker = dict(scope), Checker(context, definition.visible, scope)
+    value = checker.run(definition)
+    updates = {
+        old: new
+        for name, last in checker.stored.items()
+        if last is not None
+        for old, new in (zip(before[name], last, strict=True) if isinstance(last, list) else [(before[name], last)])
+    }
+    returned = next((each.value for each in definition.op.body if isinstance(each, syntax.Return)), None)
+    if returned:
+        check_returnable(value, returned, updates)
 
     outputs: list[tuple[str, Placed]] = []
     items = []
-    for position, item in enumerate(value if isinstance(value, tuple) else [value]):
+    for position, item in enumerate(value if isinstance(value, tuple) else [value] * bool(returned)):
         written = _returned_item(returned, position) if isinstance(value, tuple) else returned
         name = _variable(written) or (f"out{position}" if isinstance(value, tuple) else "out")
         parts = list(item) if isinstance(item, list | tuple) else [item]
@@ -117,6 +128,9 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
             wish = name if is_tensor(item) else f"{name}{'_' * name[-1].isdigit()}{index}"
             outputs.append((_fresh(wish, taken, "_out"), part if isinstance(part, Placed) else Placed(part)))
 
+    outputs += [
+        (_fresh(f"new_{old.name}", taken), Placed(new, like=old.name, alias="into")) for old, new in updates.items()
+    ]
     order = topological([*sources, *(placed.node for _, placed in outputs)])
     if context.seed in order:
         sources[context.seed] = InputSource(None)
@@ -132,7 +146,7 @@ def instantiate(context: Context, definition: Definition, binding: Binding, titl
         tuple(Output(name, final[x.node], x.order, x.like, x.alias, x.exact) for name, x in outputs),
         origins,
         title,
-        frozenset(node.name for node in sources),
+        frozenset(node.name for node in sources if node not in updates),
     )
     results = Results(tuple(items), isinstance(value, tuple))
     guards: tuple[Test, ...] = (*context.facts.guards, *context.real_guards)
@@ -148,7 +162,7 @@ def _fresh(wish: str, taken: set[str], suffix: str = "_") -> str:
     return name
 
 
-def _returned_item(returned: syntax.Expression, position: int) -> syntax.Expression | None:
+def _returned_item(returned: syntax.Expression | None, position: int) -> syntax.Expression | None:
     return returned.items[position] if isinstance(returned, syntax.Tuple) and position < len(returned.items) else None
 
 
@@ -209,7 +223,7 @@ def _non_tensor(definition: Definition, parameter: Parameter, argument: Any) -> 
     return FloatSymbol(name) if parameter.kind == "float" else [] if parameter.kind == "list" else argument
 
 
-def check_returnable(value: Value, returned: syntax.Expression) -> None:
+def check_returnable(value: Value, returned: syntax.Expression, changed: Container[Node] = ()) -> None:
     """An op that is called from Python returns tensors, lists of tensors, lists of ints and numbers."""
     items = value if isinstance(value, tuple) else [value]
     parts = [part for item in items for part in (item if isinstance(item, list | tuple) else [item])]
@@ -229,6 +243,11 @@ def check_returnable(value: Value, returned: syntax.Expression) -> None:
                 "only slices, reshapes, permutations and broadcasts can be views; drop view(), or return the whole too"
             )
             raise Mistake("this is not a view of an input or of another result", hint, span=span)
+        viewed = topological((part.node for part in inner if _is_view(part)), stored.__contains__)
+        if any(node in changed and node not in stored for node in viewed):
+            raise Mistake(
+                "a mut parameter's first value is overwritten, so it cannot be viewed", "drop view()", span=span
+            )
 
 
 def _kinds(items: Iterable[Value]) -> str:
@@ -260,6 +279,12 @@ def _with_one_form(context: Context, order: list[Node]) -> dict[Node, Node]:
     if not (context.equal_to or context.exact):
         return {node: node for node in order}
     final: dict[Node, Node] = {}
+
+    @functools.cache  # the results of one function are known by their rule
+    def resolved_rule(rule: Graph) -> Graph:
+        new: Any = _with_one_form(context, topological([*rule.inputs, *(output.node for output in rule.outputs)]))
+        return replace(rebuilt(rule, new), inputs=tuple(new[node] for node in rule.inputs))
+
     for node in order:
         made = type(node)(*(_resolved(context, field) for field in node.with_operands(final.__getitem__).fields))
         if isinstance(made, Reshape):
@@ -268,5 +293,7 @@ def _with_one_form(context: Context, order: list[Node]) -> dict[Node, Node]:
             made = nodes.expand(made.x, made.shape)
         elif isinstance(made, Slice):
             made = nodes.cut(made.x, made.axis, made.start, made.extent, made.step)
+        elif isinstance(made, Custom):
+            made = Custom(made.x, made.args, resolved_rule(made.rule), made.number)
         final[node] = made
     return final

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -20,7 +20,7 @@ from topsc.dsl.semantics.values import Mistake, too_large
 from topsc.grammar import limits, reading, syntax
 from topsc.grammar.errors import Diagnostic, SpecError
 from topsc.grammar.parser import parse, parse_leniently
-from topsc.grammar.source import Source
+from topsc.grammar.source import Source, Span
 
 
 class Module:
@@ -196,22 +196,30 @@ def _gather_imports(file: syntax.File, module: Module, problems: list[Diagnostic
 
 
 def _misplaced_returns(op: syntax.Op) -> list[Diagnostic]:
-    returns = [i for i, statement in enumerate(op.body) if isinstance(statement, syntax.Return)]
-    if returns and returns[0] < len(op.body) - 1:
+    is_optional = any(parameter.mutable for parameter in op.parameters) and not (op.result or op.backward)
+    found = _misplaced_return(op.body, op.name.name, op.name.span, is_optional)
+    return found + (_misplaced_return(op.backward.body, "backward", op.backward.span) if op.backward else [])
+
+
+def _misplaced_return(
+    body: Sequence[syntax.Statement], name: str, span: Span, is_optional: bool = False
+) -> list[Diagnostic]:
+    returns = [i for i, statement in enumerate(body) if isinstance(statement, syntax.Return)]
+    if returns and returns[0] < len(body) - 1:
         hint = "an op has one `return`, at its end"
-        return [Diagnostic("this statement comes after the return", op.body[returns[0] + 1].span, hint)]
-    last = op.body[-1] if op.body else None
-    if returns or (isinstance(last, syntax.Require) and isinstance(last.value, syntax.Broken)):
+        return [Diagnostic("this statement comes after the return", body[returns[0] + 1].span, hint)]
+    last = body[-1] if body else None
+    if returns or is_optional or (isinstance(last, syntax.Require) and isinstance(last.value, syntax.Broken)):
         return []
     result = last.target.span.text if isinstance(last, syntax.Assign) else "..."
-    return [Diagnostic(f"{op.name.name} has no return", op.name.span, f"end it with `return {result}`")]
+    return [Diagnostic(f"{name} has no return", span, f"end it with `return {result}`")]
 
 
 def _callees_first(definitions: list[Definition], problems: list[Diagnostic]) -> list[Definition]:
     """The ops in an order for checking. It reports recursion, and gives none if one is too large to inline."""
     calls: dict[Definition, list[tuple[syntax.Call, Definition]]] = {}
     for definition in definitions:
-        expressions = [node for statement in definition.op.body for node in statement.value.walk()]
+        expressions = [node for statement in definition.op.statements for node in statement.value.walk()]
         definition.steps = len(expressions)
         calls[definition] = [
             (node, callee)

@@ -95,6 +95,7 @@ class Parameter:
     pattern: Pattern | None = field(default=None, repr=False)
     dtype: DType | str | None = None
     span: Span | None = field(default=None, repr=False)
+    mutable: bool = field(default=False, repr=False)
 
     @property
     def shape(self) -> tuple[str, ...] | None:
@@ -123,7 +124,7 @@ class Parameter:
             if isinstance(default, str)
             else default
         )
-        return f"{self.name}: {self.type_text}" + (f" = {text}" if self.has_default else "")
+        return f"{'mut ' * self.mutable}{self.name}: {self.type_text}" + (f" = {text}" if self.has_default else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +144,10 @@ class Signature:
     @cached_property
     def has_ellipsis(self) -> bool:
         return any(p.pattern and p.pattern.ellipsis is not None for p in self.parameters)
+
+    @cached_property
+    def mutable(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters if parameter.mutable)
 
     @cached_property
     def _stems(self) -> dict[str, str]:
@@ -224,6 +229,10 @@ def read(op: syntax.Op, constant: Callable[[syntax.Expression], Value], mistakes
 
 def _parameter(written: syntax.Parameter, constant: Callable[[syntax.Expression], Value]) -> Parameter:
     kind, pattern, dtype = _type(written.type)
+    if written.mutable and kind not in ("tensor", "list"):
+        raise Mistake(f"only a tensor or a list of them can be mut, but {written.name} is {kind}", span=written.span)
+    if written.mutable and pattern and any(axis.or_one for axis in pattern.axes):
+        raise Mistake(f"{written.name} is mut, so it cannot broadcast", "drop the |1", span=written.span)
     default = None
     if written.default:
         try:
@@ -239,7 +248,9 @@ def _parameter(written: syntax.Parameter, constant: Callable[[syntax.Expression]
             raise Mistake(message, hint, span=written.default.span)
         elif kind == "float" and default is not None:
             default = float(default)
-    return Parameter(written.name, kind, written.default is not None, default, pattern, dtype, written.span)
+    return Parameter(
+        written.name, kind, written.default is not None, default, pattern, dtype, written.span, written.mutable
+    )
 
 
 def _type(node: syntax.Expression) -> tuple[ParameterKind, Pattern | None, DType | str | None]:

@@ -141,6 +141,8 @@ def _stand_in(context: Context, definition: Definition, parameter: Parameter) ->
 
 def _type_text(context: Context, value: Value, outermost: bool = True) -> str:
     """The value's type as it would be declared, or ? where only a call can tell."""
+    if value is None and outermost:
+        return "?"
     if isinstance(value, tuple) and outermost:
         return f"({', '.join(_type_text(context, item, False) for item in value)})"
     if is_tensor(value):

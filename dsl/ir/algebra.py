@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Constant, Map, Node, Reshape, topological
+from topsc.dsl.ir.graph import Broadcast, Constant, Map, Node, Reshape, Slice, topological, with_extent
 from topsc.dsl.symbolic.host_floats import Number
-from topsc.dsl.symbolic.sizes import ONE, Shape, Size
+from topsc.dsl.symbolic.sizes import ONE, Shape, Size, size
 
 
 def reshape(x: Node, shape: Shape) -> Node:
@@ -106,6 +106,20 @@ def where(condition: Node, a: Node | Number, b: Node | Number) -> Node:
 
 def promote(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else Map("promote", (x,), dtype)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return Map("cast", (x,), dtype)
+
+
+def along(line: Node, axis: int, shape: Shape) -> Node:
+    """A run of elements laid along one axis of a shape, and repeated along the others."""
+    return broadcast(reshape(line, with_extent((ONE,) * len(shape), axis, shape[axis])), shape)
+
+
+def window(x: Node, axis: int, start: int, dropped: int) -> Node:
+    """`x` from `start` on, and shorter by `dropped` in all."""
+    return Slice(x, axis, size(start), x.shape[axis] - dropped, ONE)
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[Node, Node]:

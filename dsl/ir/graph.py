@@ -1,4 +1,4 @@
-"""The tensor graph: a dozen primitives, interned so that equal subexpressions are one object.
+"""The tensor graph: some twenty primitives, interned so that equal subexpressions are one object.
 
 Each primitive's shape rule is here, and its other rules are in `dsl/primitives/`. Its index map is in
 `codegen/lower/lowering.py`, and its meaning in PyTorch in `runtime/launch/evaluate.py`.
@@ -20,13 +20,16 @@ from weakref import WeakValueDictionary
 
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.symbolic.host_floats import Number
-from topsc.dsl.symbolic.sizes import ONE, Shape, Size, running_sums
+from topsc.dsl.symbolic.sizes import ONE, Shape, Size, running_sums, size
 from topsc.grammar.source import Span
 
 REDUCTIONS = frozenset(["sum", "prod", "max", "min", "var", "sumexp"])
 """`max` and `min` keep NaN, and are `any` and `all` on bools, where nothing gives false and true. `var` divides by the
 count. `sumexp` is `sum(exp(x - peak))`, where `peak` is the maximum if that is finite, else 0, and has no gradient.
 """
+
+NOWHERE = 2 - 2**63
+"""An index that names no element, where a primitive allows that."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -40,9 +43,11 @@ class Interned(type):
         dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
         cls._instances: WeakValueDictionary[Any, Any] = WeakValueDictionary()
         types = [str(each.type) for each in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        cls._defaults = tuple(each.default for each in dataclasses.fields(cls))  # type: ignore[arg-type]
         cls._holds_a_number = any(word in text for text in types for word in ("Number", "float", "bool", "Any"))
 
     def __call__(cls, *fields: Any) -> Any:
+        fields += cls._defaults[len(fields) :]
         # 0.0 and -0.0, or 1 and True, are equal keys but different values, and NaN equals nothing.
         key = tuple([repr(f) if type(f) in (float, bool) else f for f in fields]) if cls._holds_a_number else fields
         instance = cls._instances.get(key)
@@ -130,8 +135,8 @@ class Map(Node):
     """An element-wise `op` of operands that all have one shape: a row of `dsl/elementwise.py`, or one of these.
 
     `where(bool, a, b)` and `detach`. `cast` rounds to the node's dtype. `promote` changes the dtype and keeps the
-    carried value, as far as the new `dtype.wide` holds it. `uniform(seed, counter)` hashes two i64 values to an f32 in
-    [0, 1).
+    carried value, as far as the new `dtype.wide` holds it. `bitcast` rounds its operand, and reads the bits as the
+    node's dtype. `uniform(seed, counter)` hashes two i64 values to an f32 in [0, 1).
     """
 
     op: str
@@ -220,11 +225,16 @@ class Reduce(Node):
 
 
 class Take(Node):
-    """`torch.gather`: `index` has `x`'s shape off `axis`. A negative index counts from the end."""
+    """`torch.gather`: `index` has `x`'s shape off `axis`. A negative index counts from the end.
+
+    If it is `optional`, an index may be `NOWHERE`, which gives 0. `unique` promises that no element is named twice.
+    """
 
     x: Node
     index: Node
     axis: int
+    optional: bool = False
+    unique: bool = False
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
         return (self.x, self.index), self.index.shape, self.x.dtype
@@ -237,9 +247,93 @@ class Scatter(Node):
     index: Node
     axis: int
     extent: Size
+    optional: bool = False
+    unique: bool = False
 
     def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
         return (self.x, self.index), with_extent(self.x.shape, self.axis, self.extent), self.x.dtype
+
+
+class Put(Node):
+    """`torch.scatter`: `base` with each element of `x` where `index` says, which may be `NOWHERE`."""
+
+    base: Node
+    x: Node
+    index: Node
+    axis: int
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.base, self.x, self.index), self.base.shape, self.base.dtype
+
+
+class Scan(Node):
+    """The running sums along `axis`, each with its own element; from the end if `reverse`."""
+
+    x: Node
+    axis: int
+    reverse: bool
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.x,), self.x.shape, self.x.dtype
+
+
+class TopK(Node):
+    """Where the `count` largest along `axis` are: the largest first, NaN before all, and of equals the earliest."""
+
+    x: Node
+    axis: int
+    count: int
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.x,), with_extent(self.x.shape, self.axis, size(self.count)), DType.i64
+
+
+class Search(Node):
+    """How many of a sorted row lie before each of `x`'s, and with `right` also equal it. Rows are the last axis."""
+
+    sorted: Node
+    x: Node
+    right: bool
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.sorted, self.x), self.x.shape, DType.i64
+
+
+class SegmentSum(Node):
+    """The sums of `x` along `axis` from each offset to the next. `offsets` has the axes before it, and then its own."""
+
+    x: Node
+    offsets: Node
+    axis: int
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.x, self.offsets), with_extent(self.x.shape, self.axis, self.offsets.shape[-1] - 1), self.x.dtype
+
+
+class Rising(Node):
+    """The offsets `x`. It is an index error if, along the last axis, they start below 0, decrease or pass `end`."""
+
+    x: Node
+    end: Size
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.x,), self.x.shape, self.x.dtype
+
+
+class Custom(Node):
+    """The value `x`, which is result `number` of a function of `args` that has a gradient of its own.
+
+    `rule` takes the `args` and then each result's cotangent. Each of its outputs is the gradient of the input that it
+    is `like`.
+    """
+
+    x: Node
+    args: tuple[Node, ...]
+    rule: Graph
+    number: int
+
+    def _infer(self) -> tuple[tuple[Node, ...], Shape, DType]:
+        return (self.x, *self.args), self.x.shape, self.x.dtype
 
 
 def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -283,8 +377,9 @@ class Output:
     `order` lists the axes, outermost first; `like` names an input whose order to take. With neither, it is
     channels-last where its inputs are, else contiguous. `alias` says whether it may share memory with an input or
     another output: `"never"` for a result, `"must"` for `view(v)`, `"may"` for a gradient. One that may alias is a view
-    only of inputs that are in `Graph.viewable`, and is the same tensor as an equal output. An `exact` one is rounded as
-    a value that reaches a comparison is.
+    only of inputs that are in `Graph.viewable`, and is the same tensor as an equal output. One that goes `"into"` the
+    input that it is `like` is stored there, and has no gradient; such outputs follow the op's results. An `exact` one
+    is rounded as a value that reaches a comparison is.
     """
 
     name: str
@@ -313,3 +408,14 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         return topological(output.node for output in self.outputs)
+
+    @property
+    def results(self) -> list[Output]:
+        """The outputs that it hands back."""
+        return [output for output in self.outputs if output.alias != "into"]
+
+    @property
+    def updates(self) -> dict[Input, Output]:
+        """The inputs that it writes in place, each with its new value."""
+        inputs = {node.name: node for node in self.inputs}
+        return {inputs[output.like or ""]: output for output in self.outputs if output.alias == "into"}

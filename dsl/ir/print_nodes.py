@@ -8,7 +8,28 @@ from dataclasses import dataclass
 from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, operators
 from topsc.dsl.ir.algebra import constant_under, kept_axes, literal
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Concat, Iota, Map, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take
+from topsc.dsl.ir.graph import (
+    NOWHERE,
+    Broadcast,
+    Concat,
+    Custom,
+    Iota,
+    Map,
+    Node,
+    Pad,
+    Permute,
+    Put,
+    Reduce,
+    Reshape,
+    Rising,
+    Scan,
+    Scatter,
+    Search,
+    SegmentSum,
+    Slice,
+    Take,
+    TopK,
+)
 from topsc.dsl.ir.print_numbers import NumberPrinter
 from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import ZERO, Shape, product
@@ -81,11 +102,27 @@ class NodePrinter:
                 return self.call("concat", ["[", *_separated(fitted), "]"], f"axis={axis}", noun="joined")
             case Reduce():
                 return self.reduced(node, "keepdims=true")
-            case Take(x, index, axis):
-                return self.call("take_along", self.fitted(x, node.shape, but=axis), index, str(axis), noun="taken")
-            case Scatter(x, index, axis, extent):
-                index_parts = self.fitted(index, x.shape)
-                return self.call("scatter_add", x, index_parts, self.size(extent), f"axis={axis}", noun="scattered")
+            case Take(x, index, axis, optional, unique):
+                options = ["fill=0"] * optional + ["unique=true"] * unique
+                table = self.fitted(x, node.shape, but=axis)
+                return self.call("take_along", table, index, str(axis), *options, noun="taken")
+            case Scatter(x, index, axis, extent, optional):
+                arguments = x, self.fitted(index, x.shape), self.size(extent), f"axis={axis}"
+                return self.call("scatter_add", *arguments, *[_named(index)] * optional, noun="scattered")
+            case Put(base, x, index, axis):
+                self.fitted(x, base.shape, but=axis)
+                places = self.fitted(index, x.shape)
+                return self.call("put_along", base, places, x, str(axis), _named(index), noun="updated")
+            case Scan(x, axis, reverse):
+                return self.call("cumsum", x, str(axis), *["reverse=true"] * reverse, noun="sums")
+            case TopK(x, axis, count):
+                return Phrase([*self.call("topk", x, str(count), str(axis)).parts, "[1]"], ATOM, "places")
+            case Search(rows, x, right):
+                return self.call("searchsorted", rows, x, *["right=true"] * right, noun="found")
+            case SegmentSum(x, offsets, axis):
+                return self.call("segment_sum", x, offsets, *[f"axis={axis}"] * bool(axis), noun="sums")
+            case Rising(x) | Custom(x):
+                return Phrase([Quoted(x, ATOM)], ATOM, "same")
         return Phrase([], ATOM, "input")
 
     def filled(self, node: Node, value: Number) -> Phrase:
@@ -115,7 +152,7 @@ class NodePrinter:
             return Phrase([*operand(0, left), f" {sign} ", *operand(1, right)], strength, noun)
         if node.op in _PREFIX:
             return Phrase([_PREFIX[node.op], *operand(0, POWER)], UNARY, noun)
-        dtype = [str(node.dtype)] if node.op in ("cast", "promote") else []
+        dtype = [str(node.dtype)] if node.op in ("cast", "promote", "bitcast") else []
         return self.call(node.op, *map(operand, range(len(shown))), *dtype, noun=noun)
 
     def reshaped(self, node: Reshape) -> Phrase:
@@ -145,6 +182,10 @@ class NodePrinter:
         if not flipped:
             return phrase
         return self.call("flip", node.x if window == ":" else phrase.parts, str(node.axis), noun="flipped")
+
+
+def _named(index: Node) -> PhraseParts:
+    return ["where=", Quoted(index, ATOM), f" != {NOWHERE}"]
 
 
 def _part(item: str | Node) -> str | Quoted:

@@ -61,8 +61,11 @@ class _Printer:
         return unused_name(_identifier(name), self.taken)
 
     def listing(self, defaults: Mapping[str, float]) -> GraphListing:
-        inputs = self.graph.inputs
-        parameters = [f"{self.tensors[x.name]}: {x.dtype}{self.numbers.declared(x.shape)}" for x in inputs]
+        inputs, updates = self.graph.inputs, self.graph.updates
+        parameters = [
+            f"{'mut ' * (x in updates)}{self.tensors[x.name]}: {x.dtype}{self.numbers.declared(x.shape)}"
+            for x in inputs
+        ]
         body = self.body()
         solved = _solved([extent for node in inputs for extent in node.shape])
         ints = {name: symbol for symbol, name in self.numbers.symbols.items() if symbol not in solved}
@@ -104,8 +107,19 @@ class _Printer:
             else:
                 written[node] = self.fresh(name or phrase.noun), ATOM
                 lines.append(f"{written[node][0]} = {text}")
-        results = ", ".join(self.result(output, written[output.node][0]) for output in outputs)
-        return [*self.numbers.preamble, *lines, f"return {results or '[]'}"]
+        texts = {output: written[output.node][0] for output in outputs}
+        return [*self.numbers.preamble, *lines, *self.ending(texts)]
+
+    def ending(self, texts: dict[Output, str]) -> list[str]:
+        """One assignment makes all updates, and first takes each result that is not yet worked out."""
+        updates = {self.tensors[node.name]: texts.pop(output) for node, output in self.graph.updates.items()}
+        for output, text in texts.items() if updates else ():
+            if text in updates or not text.isidentifier():
+                texts[output] = self.fresh(output.name)
+                updates[texts[output]] = text
+        results = ", ".join(self.result(output, text) for output, text in texts.items())
+        lines = [f"{', '.join(updates)} = {', '.join(updates.values())}"] * bool(updates)
+        return lines + [f"return {results or '[]'}"] * (bool(results) or not updates)
 
     def in_order(self) -> Iterator[tuple[Node, Phrase]]:
         """The nodes that the text mentions, each after those that its own phrase does."""

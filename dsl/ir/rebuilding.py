@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from topsc.dsl.ir.graph import Graph, Node
+from topsc.dsl.ir.graph import Custom, Graph, Node
 from topsc.dsl.ir.rounding import carried_over
 
 
@@ -25,3 +25,10 @@ def rebuilt(graph: Graph, new: Mapping[Node, Node]) -> Graph:
             origins.setdefault(new[node], graph.origins[node])
     outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
     return replace(graph, outputs=outputs, origins=origins, rounding=carried_over(graph.rounding, new))
+
+
+def values_only(graph: Graph) -> Graph:
+    """The graph without its custom gradients, for whatever only works it out."""
+    if not any(isinstance(node, Custom) for node in graph.nodes()):
+        return graph
+    return rewritten(graph, lambda _, node: node.x if isinstance(node, Custom) else node)

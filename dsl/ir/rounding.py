@@ -13,11 +13,11 @@ from dataclasses import replace
 from topsc.dsl.elementwise import COMPARISONS, ops_that
 from topsc.dsl.ir.algebra import constant_under, literal
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Reduce, Rounding
+from topsc.dsl.ir.graph import Broadcast, Graph, Map, Node, Reduce, Rounding, Scan, Search, SegmentSum, TopK
 from topsc.dsl.symbolic.host_floats import Formula, Number
 from topsc.dsl.symbolic.sizes import Size
 
-_STEPS = ops_that(lambda row: row.edge == "step")
+_STEPS = ops_that(lambda row: row.edge == "step") | {"bitcast"}
 _KINKS = ops_that(lambda row: row.edge == "kink") | {"max", "min"}
 """The last bit of an operand can change the whole gradient."""
 _ROOTS = ops_that(lambda row: row.edge == "root")
@@ -52,7 +52,9 @@ def with_rounding(graph: Graph) -> Graph:
 
 def _op(node: Node) -> str:
     """Empty for a node that only moves data."""
-    return node.op if isinstance(node, Map | Reduce) else ""
+    if isinstance(node, Map | Reduce):
+        return node.op
+    return "sum" if isinstance(node, Scan | SegmentSum) else "order" if isinstance(node, TopK | Search) else ""
 
 
 def _has_shared_reciprocal(divisor: Node) -> bool:

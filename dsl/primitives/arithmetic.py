@@ -54,7 +54,7 @@ def _gradient(g: Node, y: Map) -> Shares:
             return None, where(condition, g, 0), where(condition, 0, g)
         case Map("cast" | "promote", (x,)):
             return (promote(g, x.dtype),)
-    rule = None if y.op in ("detach", "uniform") else ELEMENTWISE[y.op].gradient
+    rule = None if y.op in ("detach", "uniform", "bitcast") else ELEMENTWISE[y.op].gradient
     if rule is None:
         return [None] * len(y.args)
     shares = rule(*map(Symbolic, (g, y, *y.args)))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.primitives import arithmetic, indexing, movement, reduce
+from topsc.dsl.primitives import arithmetic, indexing, movement, reduce, sequences
 from topsc.dsl.primitives.rules import Rules
 
 RULES: dict[type[Node], Rules] = {
-    primitive: rules for family in (arithmetic, indexing, movement, reduce) for primitive, rules in family.RULES.items()
+    primitive: rules
+    for family in (arithmetic, indexing, movement, reduce, sequences)
+    for primitive, rules in family.RULES.items()
 }
+"""`Custom` holds a whole graph, so each transform has a case of its own for it."""
 
 
 def shares(g: Node, y: Node) -> list[tuple[Node, Node]]:

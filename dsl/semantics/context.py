@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from topsc.dsl.elementwise import COMPARISONS
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Input, Map, Node, Origin, Take, topological
+from topsc.dsl.ir.graph import Custom, Input, Map, Node, Origin, Put, Search, SegmentSum, Take, TopK, topological
 from topsc.dsl.semantics.settings import USUAL, Settings
 from topsc.dsl.semantics.values import (
     UNKNOWN,
@@ -64,6 +64,7 @@ class Context:
         self.seed = Input("seed", (), DType.i64)
         self.random_numbers: Size = ZERO
         self.steps = 0
+        self.formals = 0  # the inputs that have been made for custom gradients
         self.parts: dict[Node, int] = {}  # of each concat, once those nested in it are merged
         self.weights: dict[Atom, tuple[int, int]] = {}
 
@@ -234,8 +235,11 @@ class Context:
             return False
         for node in topological([root], self.open_dtypes.__contains__):
             if node not in self.open_dtypes:
-                sources = node.operands[:1] if isinstance(node, Take) else node.operands
-                if isinstance(node, Map) and (node.op in COMPARISONS or node.op in ("cast", "uniform", "where")):
+                sources = node.operands[:1] if isinstance(node, Take | Put | SegmentSum | Custom) else node.operands
+                sources = () if isinstance(node, TopK | Search) else sources
+                if isinstance(node, Map) and (
+                    node.op in COMPARISONS or node.op in ("cast", "bitcast", "uniform", "where")
+                ):
                     sources = node.args[1:] if node.op == "where" else ()
                 self.open_dtypes[node] = any(self.open_dtypes[source] for source in sources)
         return self.open_dtypes[root]

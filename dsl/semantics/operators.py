@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE
+from topsc.dsl.elementwise import COMPARISONS, ELEMENTWISE, TO_WHOLE
 from topsc.dsl.ir.algebra import promote
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Map, Node
@@ -146,7 +147,7 @@ def function(context: Context, name: str, value: Value) -> Value:
         x = floating(context, x)
     elif x.dtype is DType.bool and name == "neg":
         context.refuse_dtype([x], Mistake("a bool tensor cannot be negated", "write ~mask"))
-    elif x.dtype is DType.bool or (x.dtype.is_integer and name in ("floor", "detach")):
+    elif x.dtype is DType.bool or (x.dtype.is_integer and name in (*TO_WHOLE, "detach")):
         return x
     return Map(name, (x,), x.dtype)
 
@@ -222,18 +223,38 @@ def spread_over(context: Context, x: Node | Number, shape: Shape) -> Node | Numb
     return nodes.reshape(x, [ONE if peek(a) != peek(b) else a for a, b in zip(x.shape, tail, strict=True)])
 
 
+def stretch(context: Context, x: Node, shape: Shape) -> Node:
+    """`x` repeated to the shape, which it must fit."""
+
+    def explain(axis: int) -> Mistake:
+        return Mistake(
+            f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to {context.shape(shape)}: "
+            f"axis {axis} has size {context.show(x.shape[axis])}, not 1 or {context.show(shape[axis])}"
+        )
+
+    if len(shape) < len(x.shape):
+        raise Mistake(f"cannot broadcast {context.name(x)} from {context.shape(x.shape)} to fewer axes")
+    for axis in range(-len(x.shape), 0):
+        equating.broadcast(context, x.shape[axis], shape[axis], partial(explain, axis), one_way=True)
+    return conform(spread_over(context, x, shape), x.dtype, shape)
+
+
 def _on_tensors(context: Context, op: str, a: Node | Number, b: Node | Number) -> Node:
     name, shape, dtype = _PRIMITIVES[op], common_shape(context, (a, b)), common_dtype(context, (a, b))
     tensors = [x for x in (a, b) if isinstance(x, Node)]
     if ELEMENTWISE[name].takes == "floats" and not dtype.is_float:
         dtype = context.default_float()
     elif ELEMENTWISE[name].takes == "bits" and dtype.is_float:
-        hint = "comparisons need parentheses here: (x > 0) & (y > 0)"
-        context.refuse_dtype(tensors, Mistake(f"{op} needs bools or ints, but got {dtype}", hint), DType.bool)
+        hint = "comparisons need parentheses here: (x > 0) & (y > 0)" if op in "&|^" else "bitcast gives a float's bits"
+        context.refuse_dtype(
+            tensors,
+            Mistake(f"{op} needs bools or ints, but got {dtype}", hint),
+            DType.bool if op in "&|^" else DType.i32,
+        )
     elif name == "sub" and any(x is True or x is False or getattr(x, "dtype", None) is DType.bool for x in (a, b)):
         raise Mistake("bools cannot be subtracted", "write ~mask, or cast the mask first")
     elif dtype is DType.bool:
-        if name in ("floordiv", "mod", "pow"):
+        if name in ("floordiv", "mod", "pow", "lshift", "rshift"):
             raise Mistake(f"{op} cannot be applied to bools", "cast the mask first")
         name, dtype = _ON_BOOLS.get(name, name), DType.i32 if name in ("lt", "le", "gt", "ge") else dtype
     elif dtype.is_integer and isinstance(b, int | Size) and not any(map(context.is_open, tensors)):

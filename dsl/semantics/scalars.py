@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from topsc.dsl.elementwise import TO_WHOLE
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import (
     COMPARE,
@@ -26,6 +27,7 @@ from topsc.dsl.symbolic.sizes import Opaque, Size, size
 from topsc.grammar import limits
 
 _BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
+_SHIFTS = {"<<": "*", ">>": "//"}
 _ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _RING: dict[str, Callable[[Size, Size], Size]] = {
     "+": operator.add,
@@ -47,9 +49,12 @@ def binary(context: Context, op: str, a: Value, b: Value) -> Value:
     if type(a) is type(b) is int and op in _ON_INTS and abs(result := _ON_INTS[op](a, b)) <= limits.INTEGER:
         return result
     a, b = number(context, a), number(context, b)
-    if op in _BITWISE:
+    if op in _BITWISE or op in _SHIFTS:
         if not all(isinstance(side, int | Size) for side in (a, b)):
             raise Mistake(f"{op} needs bools or ints, but got {kind_of(a)} and {kind_of(b)}")
+        if op in _SHIFTS:
+            power = binary(context, "**", 2, context.fix(context.extent(b, "a shift")))  # type: ignore[arg-type]
+            return binary(context, _SHIFTS[op], a, power)
         return _BITWISE[op](context.fix(a), context.fix(b))
     a, b = (int(side) if isinstance(side, bool) else side for side in (a, b))
     if op in ("/", "//", "%") and isinstance(b, int | float) and b == 0:
@@ -113,6 +118,13 @@ def bounded(context: Context, value: Size) -> Size:
     return value
 
 
+def element_count(context: Context, extents: Iterable[Size]) -> Size:
+    result = sizes.ONE
+    for extent in extents:
+        result = bounded(context, result * extent)
+    return result
+
+
 def _weigh(context: Context, value: Size) -> tuple[int, int]:
     """How many terms the size has when written out, and how deep they nest. A long sum over a list counts as one."""
     terms, depth = len(value.terms), 0
@@ -165,7 +177,7 @@ def function(context: Context, name: str, value: Value) -> Value:
         case "sign":
             above, below = (compare(context, op, x, 0) for op in "><")
             return binary(context, "*", binary(context, "-", above, below), 1 if isinstance(x, int | Size) else 1.0)
-        case "floor" if isinstance(x, int | Size):
+        case _ if name in TO_WHOLE and isinstance(x, int | Size):
             return x
         case "floor" if isinstance(x, float) and abs(x) < limits.INTEGER:
             return float(math.floor(x))

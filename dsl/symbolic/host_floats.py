@@ -69,6 +69,8 @@ HOST_OPS: dict[str, Callable[..., float]] = {
     "minimum": lambda a, b: a if a <= b or a != a else b,
     "maximum": lambda a, b: a if a >= b or a != a else b,
     "floor": lambda a: math.floor(a) if math.isfinite(a) else a,
+    "ceil": lambda a: math.ceil(a) if math.isfinite(a) else a,
+    "round": lambda a: round(a, 0),
 }
 HOST_OPS |= {
     op: _total(getattr(math, op), row.pole)

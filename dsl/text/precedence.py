@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-ANY, COMPARISON, OR, XOR, AND, SUM, PRODUCT, UNARY, POWER, ATOM = range(10)
+ANY, COMPARISON, OR, XOR, AND, SHIFT, SUM, PRODUCT, UNARY, POWER, ATOM = range(11)
 """How strongly an expression holds together."""
 
-BINDING = {"|": OR, "^": XOR, "&": AND, "+": SUM, "-": SUM, "**": POWER}
+BINDING = {"|": OR, "^": XOR, "&": AND, "<<": SHIFT, ">>": SHIFT, "+": SUM, "-": SUM, "**": POWER}
 BINDING |= dict.fromkeys(["*", "/", "//", "%"], PRODUCT) | dict.fromkeys(["==", "!=", "<", "<=", ">", ">="], COMPARISON)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 
 from topsc.dsl.ir.algebra import broadcast, reshape
 from topsc.dsl.ir.graph import (
+    Custom,
     Graph,
     Input,
     Node,
@@ -27,9 +29,18 @@ def vmap(graph: Graph, batched: Collection[str], batch: Size) -> Graph:
     def with_batch(node: Node) -> Node:
         return new[node] if node in new else broadcast(reshape(node, (ONE, *node.shape)), (batch, *node.shape))
 
+    @functools.cache  # the results of one function are known by their rule
+    def batched_rule(rule: Graph) -> Graph:
+        return vmap(rule, [node.name for node in rule.inputs], batch)
+
     for node in graph.nodes():
-        if any(operand in new for operand in node.operands):
-            new[node] = RULES[type(node)].batched(node, [with_batch(operand) for operand in node.operands], batch)
+        if not any(operand in new for operand in node.operands):
+            continue
+        operands = [with_batch(operand) for operand in node.operands]
+        if isinstance(node, Custom):
+            new[node] = Custom(operands[0], tuple(operands[1:]), batched_rule(node.rule), node.number)
+        else:
+            new[node] = RULES[type(node)].batched(node, operands, batch)
     outputs = tuple(
         replace(
             output,

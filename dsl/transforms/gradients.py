@@ -9,7 +9,9 @@ from typing import Literal
 from topsc.dsl.ir.graph import Graph, Input, Output
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
 from topsc.dsl.text.names import unused_name
+from topsc.dsl.transforms.custom import has_linear_gradients
 from topsc.dsl.transforms.pullback import pull_back
+from topsc.grammar.errors import ShapeError
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,17 @@ def backward(graph: Graph, wanted: Sequence[str], present: Sequence[int]) -> Bac
     taken = {node.name for node in graph.inputs} | {output.name for output in graph.outputs}
     names = {name: unused_name(f"d_{name}", taken) for name in inputs}
     simplifier = Simplifier(graph.origins)
-    seeds = []
+    seeds, cotangents = [], []
     for index in present:
         output = graph.outputs[index]
         cotangent = Input(unused_name(f"d_{output.name}", taken), output.node.shape, output.node.dtype)
-        seeds.append((output.node, cotangent))
+        cotangents.append(cotangent)
+        seeds += [(output.node, cotangent)] * (output.alias != "into")
     found = pull_back(seeds, inputs.values(), simplifier)
 
     outputs = [
         Output(names[name], found[node], like=name, alias="may") for name, node in inputs.items() if node in found
     ]
-    cotangents = [cotangent for _, cotangent in seeds]
     result = Graph(
         f"{graph.name}_backward",
         (*graph.inputs, *cotangents),
@@ -91,6 +93,8 @@ def jvp(graph: Graph, present: Sequence[str]) -> Tangents:
 
     The backward pass is linear in its cotangents, so its own gradient with respect to them is the forward mode.
     """
+    if not has_linear_gradients(graph):
+        raise ShapeError(f"{graph.name}: forward-mode AD needs each backward block to be linear in its cotangents")
     inputs = _named(graph, present)
     reverse = backward(graph, present, range(len(graph.outputs)))
     cotangents = reverse.graph.inputs[len(graph.inputs) :]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from topsc.dsl.ir.algebra import broadcast, is_zero, keeps_ones, kept_axes, mul, neg, repeated_axes, reshape
-from topsc.dsl.ir.graph import Broadcast, Map, Node, Origin, Reduce, Reshape, reduced_shape, topological
+from topsc.dsl.ir.graph import Broadcast, Custom, Graph, Map, Node, Origin, Reduce, Reshape, reduced_shape, topological
 from topsc.dsl.primitives.table import shares
 from topsc.dsl.rewrite.rewrites import Simplifier
 from topsc.dsl.rewrite.sums import add_up
+from topsc.dsl.transforms.custom import custom_shares
 
 _DEEPEST_SPLIT = 5
 """How many levels of a term are searched for factors to take out of its sum."""
@@ -33,17 +34,29 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], wanted: Iterable[Node], simpli
             terms.setdefault(node, []).append(cotangent)
     sweeps = _Sweeps()
     found: dict[Node, Node] = {}
-    for node in reversed(order):
-        if node not in terms:
-            continue
+    results: dict[tuple[Graph, tuple[Node, ...]], list[Custom]] = {}
+    for node in order:
+        if isinstance(node, Custom):
+            results.setdefault((node.rule, node.args), []).append(node)
+
+    def cotangent_of(node: Node) -> Node:
         primal = simplifier.origins.get(node, Origin(None, None))
-        cotangent = simplifier(add_up(terms.pop(node)), Origin(primal.name and f"d_{primal.name}", primal.span))
-        if is_zero(cotangent):
+        return simplifier(add_up(terms.pop(node)), Origin(primal.name and f"d_{primal.name}", primal.span))
+
+    for node in reversed(order):
+        if isinstance(node, Custom):  # it waits for all the results of its function
+            together = results[node.rule, node.args]
+            given = {each.number: cotangent_of(each) for each in together if each in terms and node is together[0]}
+            pairs = custom_shares(node, given, simplifier.origins) if given else []
+        elif node not in terms or is_zero(cotangent := cotangent_of(node)):
             continue
-        if not node.operands:
+        elif not node.operands:
             found[node] = cotangent
             continue
-        for operand, share in shares(cotangent, node):
+        else:
+            pairs = shares(cotangent, node)
+        primal = simplifier.origins.get(node, Origin(None, None))
+        for operand, share in pairs:
             if operand not in active:
                 continue
             if isinstance(node, Broadcast):

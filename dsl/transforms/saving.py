@@ -9,14 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from topsc.dsl.ir.algebra import constant_under, is_zero, neg, promote, substitute, zeros
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Output, Reduce, topological
+from topsc.dsl.ir.graph import Graph, Input, Map, Node, Output, Reduce, TopK, topological
+from topsc.dsl.ir.rebuilding import rewritten
 from topsc.dsl.ir.rounding import carried_over, with_rounding
 from topsc.dsl.rewrite.rewrites import Simplifier, simplify
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.text.names import unused_name
+from topsc.dsl.transforms.custom import has_linear_gradients
 from topsc.dsl.transforms.gradients import Backward, BackwardSource, backward, gradient_indices
 from topsc.dsl.transforms.keeping import Fates, choose_residuals, through_results
-from topsc.dsl.transforms.stored import results_to_read, statistics_to_save
+from topsc.dsl.transforms.stored import irreproducible, results_to_read, statistics_to_save
 
 
 class Training:
@@ -41,7 +43,7 @@ class Training:
         """
         key = (tuple(present), create_graph)
         if key not in self._passes:
-            self._passes[key] = _trimmed(_given(self._whole[create_graph], key[0]))
+            self._passes[key] = _trimmed(_given(self._whole[create_graph], key[0], has_linear_gradients(self.forward)))
         return self._passes[key]
 
 
@@ -55,6 +57,14 @@ def plan_saving(graph: Graph, wanted: Sequence[str], facts: Facts, fates: Fates 
         graph, whole, results = _with_residuals(graph, wanted, facts, fates)
     roots = [output.node for output in whole.graph.outputs]
     taken = _names(graph, whole)
+    fixed = [node for node in irreproducible(graph, roots, results) if node not in results]
+    for index, output in enumerate(graph.outputs):
+        if output.node in fixed and output.alias == "never" and isinstance(output.node, TopK):
+            results[output.node] = index
+            fixed.remove(output.node)
+    copies = [Output(unused_name(_copy_name(graph, node), taken), node) for node in fixed]
+    results |= {node: len(graph.outputs) + number for number, node in enumerate(fixed)}
+    graph = replace(graph, outputs=(*graph.outputs, *copies))
     statistics = statistics_to_save(graph, roots, results, facts)
     extra = [
         Output(
@@ -89,13 +99,16 @@ def _with_residuals(
         taken = _names(graph, whole)
         for node in chosen.extra:
             stored[node] = len(graph.outputs)
-            name = f"{node.name}_copy" if isinstance(node, Input) else _statistic_name(graph, node)
             held = promote(node, node.dtype.wide) if node in chosen.wide else node
-            graph = replace(graph, outputs=(*graph.outputs, Output(unused_name(name, taken), held)))
+            graph = replace(graph, outputs=(*graph.outputs, Output(unused_name(_copy_name(graph, node), taken), held)))
 
 
 def _names(graph: Graph, whole: Backward) -> set[str]:
     return {node.name for node in whole.graph.inputs} | {o.name for o in (*graph.outputs, *whole.graph.outputs)}
+
+
+def _copy_name(graph: Graph, node: Node) -> str:
+    return f"{node.name}_copy" if isinstance(node, Input) else _statistic_name(graph, node)
 
 
 def _statistic_name(graph: Graph, node: Node) -> str:
@@ -134,15 +147,17 @@ def _reading(whole: Backward, forward: Graph, stored: Mapping[Node, int]) -> Bac
     )
 
 
-def _given(whole: Backward, present: tuple[int, ...]) -> Backward:
+def _given(whole: Backward, present: tuple[int, ...], is_linear: bool) -> Backward:
     """The backward pass with the other cotangents zero. Cut from the whole pass, it never reads more than that."""
     graph = whole.graph
     sources = dict(zip(graph.inputs, whole.sources, strict=True))
     cotangents = {source.index: node for node, source in sources.items() if source.kind == "cotangent"}
     inputs = [node for node, source in sources.items() if source.kind != "cotangent"] + [cotangents[i] for i in present]
     absent = set(cotangents.values()).difference(inputs)
-    if absent:
+    if absent and is_linear:
         graph = _with_zeros(graph, cotangents.values(), absent)
+    elif absent:
+        graph = simplify(rewritten(graph, lambda _, node: zeros(node.shape, node.dtype) if node in absent else node))
     graph = replace(graph, inputs=tuple(inputs), viewable=frozenset(cotangents[index].name for index in present))
     return Backward(graph, gradient_indices(whole.gradients, graph.outputs), tuple(sources[node] for node in inputs))
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from topsc.dsl.ir.graph import (
+    Custom,
     Graph,
     Input,
     Map,
@@ -71,6 +72,7 @@ class _Sharder(Shards):
                 own = self.of[x] = self.chunk(x, axis)
                 self.local[x] = Input(x.name, own.local(x.shape), x.dtype)
         for node in graph.nodes():
+            require(not isinstance(node, Custom) or not any(operand in self.local for operand in node.operands))
             if any(operand in self.partial for operand in node.operands):
                 self.local[node] = self.of_partial(node)
             elif any(operand in self.of for operand in node.operands):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from topsc.dsl.ir.algebra import constant_under
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Permute, Reduce, Reshape, topological
+from topsc.dsl.ir.graph import Custom, Graph, Input, Map, Node, Permute, Reduce, Reshape, Take, TopK, topological
 from topsc.dsl.ir.rounding import is_step
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Size, atom, product, total
@@ -56,12 +56,20 @@ def _is_better(added: list[Node], freed: list[Node], facts: Facts) -> bool:
     return not (more - less).is_nonnegative and facts.at_most(more, less)
 
 
+def irreproducible(forward: Graph, gradients: Sequence[Node], results: Collection[Node]) -> list[Node]:
+    """What `gradients` read and cannot get again: an overwritten input, or a ranking that a last bit may turn."""
+    lost = {*forward.updates, *(node for node in forward.nodes() if isinstance(node, TopK))}
+    return [node for node in topological(gradients, lambda node: node in lost or node in results) if node in lost]
+
+
 def statistics_to_save(
     forward: Graph, gradients: Sequence[Node], results: Collection[Node], facts: Facts
 ) -> list[Node]:
     """The per-row values to save beside `results`: of those made from a reduction, the last that `gradients` share."""
     nodes = topological(gradients, results.__contains__)
-    rows = row_values(forward.nodes(), _compared_extremes(topological(gradients)))
+    # Beneath a ragged take, a row's statistics are worked out for the rows that are taken, and not for the table.
+    own = topological((output.node for output in forward.outputs), _is_ragged)
+    rows = row_values(own, _compared_extremes(topological(gradients)))
 
     def is_last(node: Node) -> bool:
         return node in rows and node not in results
@@ -91,6 +99,10 @@ def statistics_to_save(
         if _is_small(chosen + group, rows, forward, facts):
             chosen += group
     return chosen
+
+
+def _is_ragged(node: Node) -> bool:
+    return isinstance(node, Custom) and isinstance(node.x, Take)
 
 
 def row_values(nodes: Iterable[Node], barred: Collection[Node] = ()) -> dict[Node, Reduce]:

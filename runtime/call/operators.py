@@ -90,6 +90,7 @@ class Operator:
         bound = self.bind(given)
         job, count = bound.job, len(bound.order)
         tensors = [*bound.inputs(), *into]
+        destinations.check_mutable(name, job, tensors)
         if out is not None:
             destinations.check(name, job, tensors[:count], into)
             job = job.of(job.program.writing())
@@ -202,7 +203,7 @@ def packer(op: str, instance: Instance, job: Job) -> Callable[[Sequence[Tensor],
 
     items = [item(result) for result in results.items]
     if not results.is_tuple:
-        return items[0]
+        return items[0] if items else lambda outputs, floats: None
     if list(results.items) == [Result("tensor", (place,)) for place in range(len(instance.graph.outputs))]:
         return lambda outputs, floats: tuple(outputs)
     return lambda outputs, floats: tuple([make(outputs, floats) for make in items])

@@ -15,6 +15,7 @@ from topsc.runtime.host import private
 from topsc.runtime.host.lookup import CallCache
 from topsc.runtime.host.tensors import in_memory, is_plain
 from topsc.runtime.launch.prepared import Floats, PreparedCall
+from topsc.runtime.programs import destinations
 from topsc.runtime.programs.derivatives import Stage, differentiate
 from topsc.runtime.programs.programs import Job, Tensors
 
@@ -27,14 +28,16 @@ def prepare(job: Job, tensors: Tensors, fates: Fates | None = None) -> Prepared:
     """What runs the job on any tensors with the fingerprints of these."""
     job = job.measured(tensors)
     wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
-    return Differentiable(job, wanted, fates) if torch.is_grad_enabled() and any(wanted) else job.prepare()
+    if torch.is_grad_enabled() and any(wanted):
+        return Differentiable(job, tensors, wanted, fates)
+    return destinations.prepare(job, tensors)
 
 
 class Differentiable:
-    def __init__(self, job: Job, wanted: tuple[bool, ...], fates: Fates | None) -> None:
+    def __init__(self, job: Job, tensors: Tensors, wanted: tuple[bool, ...], fates: Fates | None) -> None:
         self.job, self.count = job, len(job.program.graph.outputs)
         self.derivation = differentiate(job, wanted, fates=fates)
-        self.prepared = job.of(self.derivation.forward).prepare()
+        self.prepared = destinations.prepare(job.of(self.derivation.forward), tensors)
         self.apply = _named_apply(job.program.graph.name)
         self.backward: CallCache[tuple[Stage, Prepared, list[int]]] = CallCache(_LAYOUTS)
 

@@ -1,7 +1,8 @@
 """The `torch.library` ops that hold a program's launches, for whatever traces or dispatches PyTorch's ops.
 
 `topsc::launch` gives new tensors and `topsc::launch_into` fills the caller's. Both take a description of the job, which
-is all that another process needs to run it; its tensors; the values of its sizes; and its floats.
+is all that another process needs to run it; its tensors; the values of its sizes; and its floats. Inputs that are
+written in place are not among the tensors, and come last in `out`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -46,16 +48,23 @@ class Description:
 
     def job(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[Job, list[Any]]:
         device = tensors[0].device if tensors else torch.device(str(self.device))
-        spread: list[Any] = [*tensors]
-        for place in self.absent:
-            spread.insert(place, None)
-        return Job(
-            self.program, dict(zip(self.sizes, sizes, strict=True)), (*self.floats,), self.backend, device
-        ), spread
+        values = dict(zip(self.sizes, sizes, strict=True))
+        return Job(self.program, values, (*self.floats,), self.backend, device), self.arranged(tensors)
+
+    def arranged(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """The op's tensors, and then its `out`, as the job takes them."""
+        first = len(tensors) - len(self.program.mutated)
+        spread: list[Any] = [*tensors[:first]]
+        for place, tensor in [
+            *zip(self.program.mutated, tensors[first:], strict=True),
+            *zip(self.absent, repeat(None)),
+        ]:
+            spread.insert(place, tensor)
+        return spread
 
 
 _descriptions: Bounded[str, Description] = Bounded(4096)
-_readies: CallCache[tuple[Callable[[Tensors, Floats], list[Tensor]], list[int]]] = CallCache(4096)
+_readies: CallCache[tuple[Callable[[Tensors, Floats], list[Tensor]], Description]] = CallCache(4096)
 
 
 def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tensor], list[Any], list[float]]:
@@ -86,8 +95,11 @@ def call(job: Job, tensors: Tensors, floats: Floats) -> list[Tensor]:
         return []
     if not job.program.writes:
         return torch.ops.topsc.launch.default(*describe(job, tensors, floats))
-    torch.ops.topsc.launch_into.default(*describe(job, tensors[:count], floats), [*tensors[count:]])
-    return [*tensors[count:]]
+    mutated = dict.fromkeys(job.program.mutated)
+    out = [*tensors[count:], *(tensors[place] for place in mutated)]
+    read = [tensor for place, tensor in enumerate(tensors[:count]) if place not in mutated]
+    torch.ops.topsc.launch_into.default(*describe(job, read, floats), out)
+    return out
 
 
 def _launch(
@@ -96,19 +108,16 @@ def _launch(
     given: list[Any] = [*tensors, *out]
     key = (text, private.is_deterministic(), private.active_driver(), *sizes)
     if (found := _readies.find(key, given)) is not None:
-        run, absent = found
-        for place in absent:
-            given.insert(place, None)
-        return run(given, floats)
+        return found[0](found[1].arranged(given), floats)
     description = described(text)
     job, given = description.job(given, sizes)
     name = job.program.graph.name
     stored = in_memory(name, job.program.given, given)
     job.check(stored)
     job = job.measured(stored)
-    run = destinations.Writer(name, job, stored) if out else job.prepare()
+    run = destinations.prepare(job, stored)
     if stored is given:
-        _readies.keep(key, [*tensors, *out], (run, description.absent))
+        _readies.keep(key, [*tensors, *out], (run, description))
     return run(stored, floats)
 
 
@@ -118,13 +127,17 @@ def _launch_into(text: str, tensors: list[Tensor], sizes: list[int], floats: lis
 
 def _fake_launch(text: str, tensors: list[Tensor], sizes: list[Any], floats: list[float]) -> list[Tensor]:
     job, given = described(text).job(tensors, sizes)
-    job = job.measured(given)
+    return empty_results(job.measured(given), given)
+
+
+def empty_results(job: Job, given: Tensors) -> list[Tensor]:
+    """A new tensor for each result of a measured job that gives no view."""
     hinted = replace(job, values={name: private.hint(value) for name, value in job.values.items()})
     plan = job.program.plan(hinted.values, None)
     if all(type(value) is int for value in job.values.values()):
-        return PreparedCall(plan, hinted.values, job.device)(given, floats)
+        return PreparedCall(plan, hinted.values, job.device)(given, ())[: len(job.program.results)]
     results = []
-    for buffer in plan.results:
+    for buffer in plan.results[: len(job.program.results)]:
         assert isinstance(buffer, Buffer)
         strides = [stride.evaluate(hinted.values) for stride in buffer.strides]
         order = sorted(

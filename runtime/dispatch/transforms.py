@@ -25,9 +25,11 @@ def apply(job: Job, tensors: Tensors, floats: Floats) -> list[Tensor]:
         if any(map(_is_transformed, tensors)):
             raise ShapeError(f"{job.program.graph.name}: out= does not work under torch.func or forward-mode AD")
         return library.call(job, tensors, floats)
+    wanted = tuple([torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors])
+    if job.program.mutated:
+        return _updating(job, tensors, floats, transformed or any(wanted))
     parts = parted(job.program)
     job = job.measured(tensors).of(parts.core)
-    wanted = tuple([torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors])
     if not parts.core.graph.outputs:
         made: Sequence[Tensor] = ()
     elif transformed:
@@ -37,6 +39,20 @@ def apply(job: Job, tensors: Tensors, floats: Floats) -> list[Tensor]:
     else:
         made = library.call(job, tensors, floats)
     return parts.results(tensors, made, job.values)
+
+
+def _updating(job: Job, tensors: Tensors, floats: Floats, is_derived: bool) -> list[Tensor]:
+    """An op of the library that writes in place can have no gradient. So where one is wanted, new values are copied."""
+    program = job.program
+    if not is_derived and all(output.alias == "never" for output in program.results):
+        results = library.empty_results(job.measured(tensors), tensors)
+        return library.call(job.of(program.writing()), [*tensors, *results], floats)
+    old = [tensor.clone() if place in program.mutated else tensor for place, tensor in enumerate(tensors)]
+    made = apply(job.of(program.pure()), old, floats)
+    with torch.no_grad():
+        for place, new in zip(program.mutated, made[len(program.results) :], strict=True):
+            tensors[place].copy_(new.detach())
+    return made
 
 
 def _is_transformed(tensor: Tensor) -> bool:

@@ -54,6 +54,7 @@ class _Call:
         if out is not None:
             destinations.check(self.name, whole, bound.tensors, out)
         inputs = [None if place is None else bound.tensors[place] for place in bound.order]
+        destinations.check_mutable(self.name, whole, inputs)  # type: ignore[arg-type]
         found = distribute(
             whole.program,
             whole.values,
@@ -73,6 +74,18 @@ class _Call:
 
         self.inputs = list(map(border, whole.program.graph.inputs, *found.inputs))
         self.outputs = list(map(border, [output.node for output in whole.program.graph.outputs], *found.outputs))
+        self.mutated = whole.program.mutated
+        for place, new in zip(self.mutated, self.outputs[len(whole.program.results) :], strict=True):
+            tensor = inputs[place]
+            if (
+                out is not None
+                or not isinstance(tensor, DTensor)
+                or not tensor.placements == new.placements == self.inputs[place].placements
+            ):
+                raise ShapeError(
+                    f"{self.name}: {whole.program.given[place]} is written in place, so it must be a DTensor "
+                    f"that each rank can update alone, in a call with no out=; its new value is {new.placements}"
+                )
 
     def __call__(self, tensors: Sequence[Tensor], out: list[Any] | None) -> Any:
         whole = [t if isinstance(t, DTensor) else DTensor.from_local(t, self.mesh) for t in tensors]
@@ -86,6 +99,7 @@ class _Call:
             torch.autograd.graph.increment_version(out)
             return self.pack(out, self.floats)
         made, kept = self._run(self.job, shards)
+        torch.autograd.graph.increment_version([tensors[self.order[place] or 0] for place in self.mutated])
         results = Wrap.apply(self.outputs, inputs, kept, *made)
         if out is not None:
             results = [_copied(self.name, result, tensor) for result, tensor in zip(results, out, strict=True)]

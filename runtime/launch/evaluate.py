@@ -14,9 +14,11 @@ from torch import Tensor
 from topsc.dsl.elementwise import ELEMENTWISE
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
+    NOWHERE,
     Broadcast,
     Concat,
     Constant,
+    Custom,
     Graph,
     Input,
     Iota,
@@ -24,17 +26,24 @@ from topsc.dsl.ir.graph import (
     Node,
     Pad,
     Permute,
+    Put,
     Reduce,
     Reshape,
+    Rising,
+    Scan,
     Scatter,
+    Search,
+    SegmentSum,
     Slice,
     Take,
+    TopK,
 )
 from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 
 _LOW_BITS = 0xFFFFFFFF
+_WORKED_OUT = (Reduce, Scatter, Scan, TopK, Search, SegmentSum)
 
 
 def _mix(h: Tensor) -> Tensor:
@@ -100,7 +109,7 @@ def _steps(graph: Graph) -> list[_Step]:
     computed_on: set[Node] = set()
     steps = []
     for node in reversed(graph.nodes()):
-        moves = node.op in ("where", "detach") if isinstance(node, Map) else not isinstance(node, Reduce | Scatter)
+        moves = node.op in ("where", "detach") if isinstance(node, Map) else not isinstance(node, _WORKED_OUT)
         if node in computed_on or not moves:
             computed_on.update(node.operands)
         dead = tuple(dict.fromkeys(operand for operand in node.operands if operand not in live))
@@ -131,6 +140,8 @@ class _Call:
                 return args[0].to(TORCH_DTYPES[node.dtype])
             case Map("promote"):
                 return args[0].to(TORCH_DTYPES[node.dtype.wide])
+            case Map("bitcast", (source,)):
+                return args[0].to(TORCH_DTYPES[source.dtype]).view(TORCH_DTYPES[node.dtype])
             case Map(op):
                 return _MAPS[op](*map(_widened, args))
             case Constant(value):
@@ -155,11 +166,27 @@ class _Call:
                 x = _widened(args[0])
                 # To PyTorch, no axes means all of them.
                 return _reduce(op, x, axes) if axes else _reduce(op, x[None], (0,))[0]
-            case Take(_, _, axis):
-                return _moved(lambda x: x.gather(axis, _wrapped(args[1], x.shape[axis])), args[0])
-            case Scatter(_, _, axis, extent):
+            case Take(_, _, axis, optional):
+                return _moved(lambda x: _take(x, args[1], axis, optional), args[0])
+            case Scatter(_, _, axis, extent, optional):
                 x, length = _widened(args[0]), self.number(extent)
-                return _zeros(x, axis, length).scatter_add_(axis, _wrapped(args[1], length), x)
+                sums = _zeros(x, axis, length + optional).scatter_add_(axis, _wrapped(args[1], length, optional), x)
+                return sums.narrow(axis, 0, length)
+            case Put(_, _, _, axis):
+                return _moved(lambda base, x: _put(base, x, args[2], axis), args[0].to(dtype), args[1].to(dtype))
+            case Scan(_, axis, reverse):
+                x = _widened(args[0])
+                return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
+            case TopK(_, axis, count):
+                return _widened(args[0]).sort(dim=axis, descending=True, stable=True).indices.narrow(axis, 0, count)
+            case Search(_, _, right):
+                return torch.searchsorted(*(_widened(x).contiguous() for x in args), right=right)
+            case SegmentSum(_, _, axis):
+                return segment_sum(_widened(args[0]), args[1], axis)
+            case Rising(_, end):
+                return _rising(args[0], self.number(end))
+            case Custom():
+                return args[0]
         raise TypeError(f"{node!r} is not a primitive")
 
     def constant(self, value: float, dtype: DType) -> Tensor:
@@ -208,9 +235,58 @@ def _pad(x: Tensor, axis: int, start: int, extent: int, step: int) -> Tensor:
     return result
 
 
-def _wrapped(index: Tensor, extent: int) -> Tensor:
-    """The index counted from the start. On a GPU, PyTorch's own device assertion checks its range."""
+def _take(x: Tensor, index: Tensor, axis: int, optional: bool) -> Tensor:
+    extent = x.shape[axis]
+    places = _wrapped(index, extent, optional)
+    if not optional:
+        return x.gather(axis, places)
+    named = index != NOWHERE
+    taken = (x if extent else _zeros(x, axis, 1)).gather(axis, torch.where(named, places, 0))
+    return torch.where(named, taken, taken.new_zeros(()))
+
+
+def _put(base: Tensor, x: Tensor, index: Tensor, axis: int) -> Tensor:
+    extent = base.shape[axis]
+    longer = torch.cat([base, _zeros(base, axis, 1)], axis)
+    return longer.scatter(axis, _wrapped(index, extent, True), x).narrow(axis, 0, extent)
+
+
+def put_in_place(tensor: Tensor, x: Tensor, index: Tensor, axis: int) -> None:
+    named = (index != NOWHERE).nonzero(as_tuple=True)
+    places = (*named[:axis], _wrapped(index[named], tensor.shape[axis], False), *named[axis + 1 :])
+    _moved(lambda tensor, x: tensor.index_put_(places, x[named]), tensor, x.to(tensor.dtype))
+
+
+def segment_sum(x: Tensor, offsets: Tensor, axis: int) -> Tensor:
+    count = offsets.shape[-1]
+    rows = torch.arange(x.shape[axis], device=x.device).expand(x.shape[: axis + 1])
+    passed = torch.searchsorted(offsets.contiguous(), rows.contiguous(), right=True)
+    index = passed.reshape(*passed.shape, *[1] * (x.ndim - axis - 1)).expand(x.shape)
+    return _zeros(x, axis, count + 1).scatter_add(axis, index, x).narrow(axis, 1, count - 1)
+
+
+def _rising(offsets: Tensor, end: int) -> Tensor:
+    is_fine = ((offsets >= 0) & (offsets <= end)).all() & (offsets.diff() >= 0).all()
+    message = f"index out of range: offsets must not decrease, and must lie between 0 and {end}"
+    if offsets.device.type != "cpu":
+        torch._assert_async(is_fine, message)
+    elif not is_fine:
+        raise IndexError(message)
+    return offsets
+
+
+def _wrapped(index: Tensor, extent: int, optional: bool) -> Tensor:
+    """The index counted from the start, with `extent` for `NOWHERE` if that is allowed.
+
+    On a GPU, PyTorch's own device assertion checks its range.
+    """
     index = index.long()
+    if optional:
+        named = index != NOWHERE
+        places = _wrapped(torch.where(named, index, 0), max(1, extent), False)
+        if not extent and index.is_cpu:
+            _wrapped(index[named], extent, False)
+        return torch.where(named, places + (places >= extent), extent)  # a bad one stays bad
     if index.device.type == "cpu":
         outside = (index < -extent) | (index >= extent)
         if outside.any():

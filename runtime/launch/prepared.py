@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.plan import Plan
-from topsc.dsl.ir.graph import Graph
+from topsc.dsl.ir.graph import Graph, Node, Output, Permute, Reshape, Scatter, Slice
+from topsc.dsl.ir.rebuilding import values_only
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
+from topsc.dsl.transforms.changes import Change, changes
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.host.tensors import Strided, overlapping
-from topsc.runtime.launch.evaluate import evaluate
+from topsc.runtime.launch.evaluate import evaluate, put_in_place
 
 Floats = Sequence[float]
 """The values of a call's float parameters, in order. They travel apart from its sizes, so no cache is keyed on them."""
@@ -29,7 +32,8 @@ class PreparedCall:
         self.values, self.device = values, device
         self._memo: dict[Atom, int] = {}
         stored = [result.base if isinstance(result, View) else result for result in plan.results]
-        given = [*plan.inputs, *(result for result in plan.results if isinstance(result, Buffer) and result.given)]
+        outs = (result for result in plan.results if isinstance(result, Buffer) and result.given)
+        given = list(dict.fromkeys([*plan.inputs, *outs]))
         made = [buffer for buffer in dict.fromkeys([*stored, *plan.scratch]) if not buffer.given]
         self.slots = {buffer: slot for slot, buffer in enumerate([*given, *made])}
         self.allocations = [(self.sizes(new.shape), self.sizes(new.strides), TORCH_DTYPES[new.dtype]) for new in made]
@@ -92,19 +96,57 @@ class Evaluated(PreparedCall):
 
     def __init__(self, plan: Plan, values: Values, device: torch.device, graph: Graph, names: Sequence[str]) -> None:
         super().__init__(plan, values, device)
+        graph = values_only(graph)
         stored = {
             self.slots[result]: output
             for result, output in zip(plan.results, graph.outputs, strict=True)
             if isinstance(result, Buffer) and self.slots[result] >= len(plan.inputs)
         }
         self.names, self.stored = names, list(stored)
-        self.graph = Graph(graph.name, graph.inputs, tuple(stored.values()))
+        outputs = list(stored.values())
+        self.changes: list[tuple[int, Change]] = [
+            (graph.inputs.index(tensor), change)
+            for tensor, output in graph.updates.items()
+            for change in changes(output.node, tensor, lambda a, b: False)
+        ]
+        for _, change in self.changes:
+            outputs += [Output("", node) for node in (change.value.operands if change.is_indexed else [change.value])]
+        self.graph = Graph(graph.name, graph.inputs, tuple(outputs))
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
         buffers = self.allocate(tensors)
         values = {**self.values, **dict(zip(self.names, floats, strict=True))}
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             results = evaluate(self.graph, tensors[: len(self.graph.inputs)], values, self.device)
-            for slot, result in zip(self.stored, results, strict=True):
+            for slot, result in zip(self.stored, results, strict=False):
                 buffers[slot].copy_(result)
+            if self.changes:
+                self._update(tensors, results[len(self.stored) :])
         return self.collect(buffers)
+
+    def _update(self, tensors: Sequence[Tensor], made: list[Tensor]) -> None:
+        written = {tensors[place].untyped_storage().data_ptr() for place, _ in self.changes}
+        values = (x.clone() if x.untyped_storage().data_ptr() in written else x for x in made)
+        operands = iter(list(values))
+        for place, change in self.changes:
+            with self._viewed(change.view, tensors[place]) as view:
+                if isinstance(change.value, Scatter) and change.is_indexed:
+                    put_in_place(view, next(operands), next(operands), change.value.axis)
+                else:
+                    view.copy_(next(operands))
+
+    @contextmanager
+    def _viewed(self, node: Node, tensor: Tensor) -> Iterator[Tensor]:
+        """A reshape that these strides do not allow is a copy, which is written back."""
+        if not isinstance(node, Slice | Permute | Reshape):
+            yield tensor
+            return
+        with self._viewed(node.x, tensor) as base:
+            if isinstance(node, Slice):
+                yield base.narrow(node.axis, self.size(node.start), self.size(node.extent))
+            elif isinstance(node, Permute):
+                yield base.permute(node.axes)
+            else:
+                yield (shaped := base.reshape(self.sizes(node.shape)))
+                if shaped.data_ptr() != base.data_ptr():
+                    base.copy_(shaped.view(base.shape))

@@ -74,6 +74,8 @@ def structure(graph: Graph) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, Node):
             return numbers[value]
+        if isinstance(value, Graph):
+            return structure(value)
         return [plain(item) for item in value] if isinstance(value, tuple) else str(value)
 
     nodes = [(type(node).__name__, plain(node.fields)) for node in numbers]

@@ -72,7 +72,8 @@ class Derivation:
         for node in topological(self._results):
             if not _blocks_gradient(node) and not live.isdisjoint(node.operands):
                 live.add(node)
-        self.inert = [index for index, node in enumerate(self._results) if node not in live]
+        stored = {index for index, output in enumerate(graph.outputs) if output.alias == "into"}
+        self.inert = [index for index, node in enumerate(self._results) if node not in live or index in stored]
         self._stages: Bounded[tuple[Mask, bool], Stage] = Bounded(_PATTERNS)
 
     def backward(self, present: Mask, create_graph: bool) -> Stage:

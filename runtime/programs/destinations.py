@@ -1,4 +1,4 @@
-"""`out=`: checks that the caller's tensors can take the results, and that writing them harms nothing."""
+"""`out=` and `mut`: checks that the caller's tensors can take what is written, and that writing harms nothing."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.host.tensors import extent
-from topsc.runtime.launch.prepared import Floats
+from topsc.runtime.launch.prepared import Floats, PreparedCall
 from topsc.runtime.programs.programs import Job
 
 _SEARCH_STEPS = 1 << 20
@@ -20,7 +20,7 @@ _SEARCH_STEPS = 1 << 20
 
 def check(op: str, job: Job, inputs: Sequence[Tensor], out: Sequence[Tensor]) -> None:
     """Raises unless each tensor has its result's shape, dtype and device, and no gradient is wanted."""
-    outputs = job.program.graph.outputs
+    outputs = job.program.results
     if len(out) != len(outputs):
         raise ShapeError(f"{op}: out has {len(out)} tensors, but the op gives {len(outputs)}")
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *out)):
@@ -41,41 +41,66 @@ def check(op: str, job: Job, inputs: Sequence[Tensor], out: Sequence[Tensor]) ->
             raise ShapeError(f"{op}: {name} is not a plain strided tensor")
 
 
+def check_mutable(op: str, job: Job, inputs: Sequence[Tensor]) -> None:
+    """Raises unless each `mut` argument can be written."""
+    for place in job.program.mutated:
+        tensor, name = inputs[place], job.program.given[place]
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise GradientError(
+                f"{op}: {name} is written in place, so it cannot carry a gradient, but it requires one; "
+                "call the op under torch.no_grad()"
+            )
+        if tensor.is_neg() or private.is_lazy_zero(tensor):
+            raise ShapeError(f"{op}: {name} is written in place, but is not a plain strided tensor")
+
+
 class GradientError(ShapeError, RuntimeError):
-    """`out=` where a gradient is wanted. PyTorch's own ops raise a `RuntimeError` there."""
+    """`out=` or `mut` where a gradient is wanted. PyTorch's own ops raise a `RuntimeError` there."""
 
 
 class Writer:
-    """Runs a measured job whose results are the caller's tensors. Overlap depends on addresses, so each call checks."""
+    """Runs a measured job that writes the caller's tensors. Overlap depends on addresses, so each call checks."""
 
     def __init__(self, op: str, job: Job, tensors: Sequence[Tensor]) -> None:
-        self.op, self.first = op, len(job.program.graph.inputs)
-        count = len(tensors) - self.first
-        self.names = job.program.given[: self.first] + [_name(index, count) for index in range(count)]
-        for name, tensor in zip(self.names[self.first :], tensors[self.first :], strict=True):
+        self.op, first = op, len(job.program.graph.inputs)
+        count = len(tensors) - first
+        self.names = job.program.given[:first] + [_name(index, count) for index in range(count)]
+        self.written = dict.fromkeys([*job.program.mutated, *range(first, len(tensors))])
+        for name, tensor in ((self.names[place], tensors[place]) for place in self.written):
             if _repeats_elements(tensor):
                 raise ShapeError(f"{op}: elements of {name} overlap each other (its strides are {tensor.stride()})")
+        self.cleared: list[int] = []  # the addresses of the last call
         self.extents = [(place, extent(t)) for place, t in enumerate(tensors) if t.numel() and not t.is_meta]
         self.apart: Bounded[tuple[int, int, int], bool] = Bounded(4096)
         self.prepared = job.prepare()
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
+        addresses = [tensors[place].data_ptr() for place, _ in self.extents]
+        if addresses != self.cleared:
+            self._check_overlap(tensors, addresses)
+            self.cleared = addresses
+        results = self.prepared(tensors, floats)
+        torch.autograd.graph.increment_version([tensors[place] for place in self.written])
+        return results
+
+    def _check_overlap(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
         open_ranges: list[tuple[int, int, int]] = []
-        for start, length, place in sorted(
-            [(tensors[place].data_ptr(), length, place) for place, length in self.extents]
-        ):
+        for start, (place, length) in sorted(zip(addresses, self.extents, strict=True)):
             open_ranges = [other for other in open_ranges if other[1] > start]
             for other_start, _, other in open_ranges:
                 key = (place, other, start - other_start)
-                if max(place, other) >= self.first and key not in self.apart:
+                if (place in self.written or other in self.written) and key not in self.apart:
                     if _share_memory(tensors[place], tensors[other]):
                         low, high = sorted((place, other))
                         raise ShapeError(f"{self.op}: {self.names[high]} overlaps {self.names[low]}")
                     self.apart.keep(key, True)
             open_ranges.append((start, start + length, place))
-        results = self.prepared(tensors, floats)
-        torch.autograd.graph.increment_version(results)
-        return results
+
+
+def prepare(job: Job, tensors: Sequence[Tensor]) -> Writer | PreparedCall:
+    """What runs a measured job."""
+    program = job.program
+    return Writer(program.graph.name, job, tensors) if program.writes or program.mutated else job.prepare()
 
 
 def _name(index: int, count: int) -> str:

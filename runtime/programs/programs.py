@@ -16,6 +16,7 @@ from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.buffers import address_name, stride_name
 from topsc.codegen.plan import Plan
 from topsc.dsl.collector import collector_paused
+from topsc.dsl.ir.algebra import apply
 from topsc.dsl.ir.graph import Graph
 from topsc.dsl.symbolic.facts import Facts, Relation, all_hold
 from topsc.dsl.symbolic.sizes import Values
@@ -59,7 +60,8 @@ class Program:
     """`recipe` is plain data that says how to derive it again, in any process. `writes` makes all results `out=`.
 
     `written` is the graph before any rewrite, which says what depends on what in PyTorch's eyes. If the program is
-    a forward pass that also gives statistics, `derivation` knows their use.
+    a forward pass that also gives statistics, `derivation` knows their use. `mutated` has the places of the inputs that
+    it writes.
     """
 
     def __init__(
@@ -67,7 +69,10 @@ class Program:
     ) -> None:
         self.graph, self.recipe, self.writes, self.written = graph, recipe, writes, written or graph
         self.derivation: Any = None
-        self.given = [node.name for node in graph.inputs] + [output.name for output in graph.outputs if writes]
+        self.results = graph.results
+        self.given = [node.name for node in graph.inputs] + [output.name for output in self.results if writes]
+        places = {node: place for place, node in enumerate(graph.inputs)}
+        self.mutated = [places[node] for node in graph.updates]
         self._derived: Bounded[Hashable, Any] = Bounded(_DERIVED)
 
     def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:
@@ -90,10 +95,27 @@ class Program:
         """The same values, stored in the caller's tensors."""
 
         def make() -> Program:
-            outputs = tuple(replace(output, alias="never", order=None, like=None) for output in self.graph.outputs)
+            outputs = tuple(
+                output if output.alias == "into" else replace(output, alias="never", order=None, like=None)
+                for output in self.graph.outputs
+            )
             return Program(replace(self.graph, outputs=outputs), (*self.recipe, ("writing",)), writes=True)
 
         return self.derived("writing", make)
+
+    def pure(self) -> Program:
+        """The same values, with a new tensor for each that it would write in place."""
+
+        def apart(graph: Graph) -> Graph:
+            outputs = (
+                replace(output, alias="never", node=apply("detach", output.node)) if output.alias == "into" else output
+                for output in graph.outputs
+            )
+            return replace(graph, outputs=tuple(outputs))
+
+        return self.derived(
+            "pure", lambda: Program(apart(self.graph), (*self.recipe, ("pure",)), written=apart(self.written))
+        )
 
 
 @dataclass(frozen=True)

@@ -52,12 +52,16 @@ def with_axis(shape, axis, *sizes):
 
 @dataclass
 class Value:
-    """`exact` says that it is only moved data. An index has a `bound`, the size of the axis that it looks into."""
+    """`exact` says that it is only moved data. An index has a `bound`, the size of the axis that it looks into.
+
+    `make` draws its integers, from their shape, the bound and a generator, where any in range would not do.
+    """
 
     name: str
     shape: list
     exact: bool = True
     bound: dict | None = None
+    make: object = None
 
 
 @dataclass
@@ -68,12 +72,17 @@ class Program:
     values: list = field(default_factory=list)
     results: list = field(default_factory=list)
     nonempty: list = field(default_factory=list)
+    updates: dict = field(default_factory=dict)
+    preamble: str = ""
 
     @property
     def text(self):
-        declared = [f"{v.name}: {'i64' * bool(v.bound)}{listed(v.shape)}" for v in self.inputs]
+        declared = [
+            f"{'mut ' * (v.name in self.updates)}{v.name}: {'i64' * bool(v.bound)}{listed(v.shape)}"
+            for v in self.inputs
+        ]
         body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(v.name for v in self.results)}"])
-        return f"op drawn({', '.join([*declared, *(f'{symbol}: int' for symbol in SYMBOLS)])}) {{\n{body}}}\n"
+        return f"{self.preamble}op drawn({', '.join([*declared, *(f'{symbol}: int' for symbol in SYMBOLS)])}) {{\n{body}}}\n"
 
     def fits(self, sizes, most=6000):
         small = all(math.prod(numbers(value.shape, sizes)) <= most for value in self.values)
@@ -83,7 +92,7 @@ class Program:
         known = dict(tensors)
         for name, function, operands in self.steps:
             known[name] = function(sizes, *(known[operand] for operand in operands))
-        return [known[value.name] for value in self.results]
+        return [known[value.name] for value in (*self.results, *self.updates.values())]
 
 
 UNARY = {
@@ -148,8 +157,8 @@ class Drawer:
         sizes = [{a: 1}] * 4 + [{a: 2}, {a: 4}, {a: 1, b: 1}, {a: 1, "": 1}, times({a: 1}, {b: 1})]
         return self.random.choice([*sizes, {"": self.random.choice([1, 2, 3, 4, 8])}])
 
-    def input(self, shape, bound=None):
-        value = Value(f"x{len(self.program.inputs)}", shape, bound=bound)
+    def input(self, shape, bound=None, make=None):
+        value = Value(f"x{len(self.program.inputs)}", shape, bound=bound, make=make)
         self.program.inputs.append(value)
         self.program.values += [value] * (not bound)
         return value

@@ -1,5 +1,6 @@
 """Holds one random program against float64 PyTorch, at several sizes, dtypes, layouts and targets."""
 
+import functools
 from contextlib import ExitStack
 from unittest import mock
 
@@ -43,29 +44,41 @@ def arguments(program, sizes, dtype, random):
         shape = numbers(value.shape, sizes)
         if value.bound:
             bound = number(value.bound, sizes)
-            tensors[value.name] = laid_out(torch.randint(-bound, bound, shape, generator=generator), random)
+            if value.make:
+                tensors[value.name] = value.make(shape, bound, generator)
+            else:
+                tensors[value.name] = laid_out(torch.randint(-bound, bound, shape, generator=generator), random)
         else:
             tensor = laid_out(torch.randn(shape, dtype=torch.float64, generator=generator).to(dtype), random)
-            tensors[value.name] = tensor.requires_grad_(random.random() < 0.8)
+            if value.name in program.updates:
+                tensors[value.name] = tensor.contiguous() if 0 in tensor.stride() else tensor
+            else:
+                tensors[value.name] = tensor.requires_grad_(random.random() < 0.8)
     return tensors
 
 
-def compare(program, op, sizes, dtype, random, counts):
+def compare(program, op, sizes, dtype, random, counts, backend="interpret"):
     tensors = arguments(program, sizes, dtype, random)
     exact = {
-        n: t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        n: t.detach().to(torch.float64, copy=True).requires_grad_(t.requires_grad) if t.is_floating_point() else t
         for n, t in tensors.items()
     }
     want = program.evaluate(exact, sizes)
-    with topsc.backend("interpret"), watched() as seen:
+    watching = functools.partial(watched, overwrites=bool(program.preamble))
+    with topsc.backend(backend), watching() as seen:
         got = op(**tensors, **sizes)
     got = list(got) if isinstance(got, tuple) else [got]
-    for value, mine, theirs in zip(program.results, got, want, strict=True):
+    changed = [tensors[name] for name in program.updates]
+    for value, mine, theirs in zip([*program.results, *program.updates.values()], got + changed, want, strict=True):
         assert torch.equal(mine, theirs.to(dtype)) if value.exact else assert_near(mine, theirs, dtype) is None
-    if counts and not any(value.bound for value in program.inputs):  # what a take reads depends on its indices
+    if (
+        counts and backend != "torch" and not any(value.bound for value in program.inputs)
+    ):  # what a take reads depends on its indices
         planned = [launch.bytes_read + launch.bytes_written for launch in op.inspect(**tensors, **sizes).forward]
         assert seen.launches == planned, f"touched {seen.launches} bytes, but inspect says {planned}"
-    used = [at for at, result in enumerate(want) if result.requires_grad and (not at or random.random() < 0.7)]
+    used = [
+        at for at, result in enumerate(want[: len(got)]) if result.requires_grad and (not at or random.random() < 0.7)
+    ]
     if not used:
         return tensors
     seeds = [laid_out(torch.randn(want[at].shape).to(dtype), random) for at in used]
@@ -74,7 +87,7 @@ def compare(program, op, sizes, dtype, random, counts):
     wanted = torch.autograd.grad(
         [want[at] for at in used], [exact[n] for n in names], [s.double() for s in seeds], **options
     )
-    with watched():
+    with watching():
         grads = torch.autograd.grad([got[at] for at in used], [tensors[n] for n in names], seeds, **options)
     # Backward may read a rounded result, so its error scales with the largest gradient.
     scale = max([1.0, *(float(grad.abs().max()) for grad in wanted if grad.numel())])
@@ -89,12 +102,13 @@ def check_printing(program, op, tensors, sizes):
         name: tensor.detach().double() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()
     }
     graph, inputs, values = bind(op.spec, wide | sizes)
+    want = [result.clone() for result in program.evaluate(wide, sizes)]
     got = run_printed(simplify(graph), inputs, values)
-    for mine, theirs in zip(got, program.evaluate(wide, sizes), strict=True):
+    for mine, theirs in zip(got, want, strict=True):
         assert_near(mine, theirs, torch.float64)
 
 
-def trial(random, compile_share=0.0, log=print):
+def trial(random, compile_share=0.0, log=print, draw=draw):
     """Whether the program had sizes small enough to run. `log` gets what is needed to read a failure."""
     torch.manual_seed(0)
     program = draw(random)
@@ -117,6 +131,8 @@ def trial(random, compile_share=0.0, log=print):
             log(sizes)
             # `inspect` never reports a general plan, which does not know that a loop is empty.
             tensors = compare(program, op, sizes, dtype, random, counts=not general or all(sizes.values()))
+        if fitting and program.preamble:
+            compare(program, op, sizes, dtype, random, False, "torch")
         if fitting and all(sizes.values()):  # a printed op solves its sizes, which an empty axis does not allow
             check_printing(program, op, tensors, sizes)
         if compiles and fitting:

@@ -78,9 +78,10 @@ class _Memory:
 
 
 @contextmanager
-def watched():
+def watched(overwrites=False):
     """Fails if a kernel reads outside its inputs and what earlier launches wrote, writes outside what its call
-    allocated or was given to write, writes an element twice, or leaves an element of a result unwritten."""
+    allocated or was given to write, writes an element twice, or leaves an element of a result unwritten. With
+    `overwrites`, a later launch may write an element again."""
     seen = Seen()
     memory = _Memory(interpreter._interpreter, seen)
     call, holding, interpret = launched.Launched.__call__, tables.DeviceTable.holding, machines.interpret
@@ -93,7 +94,7 @@ def watched():
         with mock.patch.object(self, "empty", lambda *allocation: next(waiting)):
             results = call(self, tensors, floats)
         written = np.concatenate([np.empty(0, np.int64), *memory.written])
-        assert len(np.unique(written)) == len(written), "an element was written twice"
+        assert overwrites or len(np.unique(written)) == len(written), "an element was written twice"
         new = [buffers[slot] for slot in self.results if len(tensors) <= slot < len(buffers)]
         assert all(np.isin(addresses(result), written).all() for result in new), "a result has a hole"
         return results

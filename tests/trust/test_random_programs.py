@@ -5,6 +5,7 @@
 
 import random
 
+import irregular_programs
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from rounding_trials import rounding_trial
@@ -24,6 +25,14 @@ def test_seeded_programs_match_pytorch(first):
     for seed in range(first, first + BATCH):
         print(f"seed {seed}")
         ran += trial(random.Random(seed), compile_share=0.05)
+    assert ran >= BATCH // 2
+
+
+def test_programs_that_write_in_place_scan_or_have_ragged_rows_match_pytorch(first):
+    ran = 0
+    for seed in range(first, first + BATCH):
+        print(f"seed {seed}")
+        ran += trial(random.Random(seed), compile_share=0.05, draw=irregular_programs.draw)
     assert ran >= BATCH // 2
 
 

@@ -1,11 +1,12 @@
 """Runs an op's kernels on random inputs, and measures each result and gradient against float64.
 
 The reference shares only the front end with the kernels: it is the graph as written, before any rewrite, run as
-PyTorch ops, and its gradients come from PyTorch's autograd.
+PyTorch ops, and its gradients come from PyTorch's autograd. Only where an op gives its own are they derived.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,15 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from topsc.accuracy import errors
 from topsc.accuracy.answers import Answers, with_gradients
 from topsc.accuracy.errors import Comparison
 from topsc.api.ops import Op
 from topsc.dsl.check.spec import Call, Spec
+from topsc.dsl.ir.algebra import cast
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Constant, Graph, Input, Map, Node, topological
+from topsc.dsl.ir.graph import Constant, Custom, Graph, Input, Map, Node, topological
 from topsc.dsl.ir.rebuilding import rewritten
+from topsc.dsl.transforms.gradients import backward
 from topsc.grammar.errors import TopsError
 from topsc.runtime.host import backends
 from topsc.runtime.host.dtypes import TORCH_DTYPES
@@ -79,29 +83,51 @@ class _Trial:
 
     def reference(self, carried: Callable[[DType], DType]) -> Answers:
         graph = _retyped(self.instance.graph, carried)
+        updates = graph.updates
         inputs = [
-            tensor.detach().to(TORCH_DTYPES[node.dtype]).requires_grad_(tensor.requires_grad)
+            tensor.detach().to(TORCH_DTYPES[node.dtype], copy=node in updates).requires_grad_(tensor.requires_grad)
             for tensor, node in zip(self.inputs, graph.inputs, strict=True)
         ]
-        return with_gradients(evaluate(graph, inputs, self.call.values, self.device), inputs, self.cotangents)
+        results = evaluate(graph, inputs, self.call.values, self.device)
+        results = [
+            y.detach() if output.alias == "into" else y for y, output in zip(results, graph.outputs, strict=True)
+        ]
+        if not any(isinstance(node, Custom) for node in graph.nodes()):
+            return with_gradients(results, inputs, self.cotangents)
+        wanted = [node.name for node, tensor in zip(graph.inputs, inputs, strict=True) if tensor.requires_grad]
+        derived = backward(graph, wanted, range(len(results)))
+        with torch.no_grad():
+            seeds = [g.to(y) for g, y in zip(self.cotangents, results, strict=True)]
+            found = evaluate(derived.graph, [*inputs, *seeds], self.call.values, self.device)
+        places = (derived.gradients.get(node.name) for node in graph.inputs)
+        return [*(y.detach() for y in results), *(None if place is None else found[place] for place in places)]
 
     def kernels(self, backend: str) -> Answers:
         torch.manual_seed(0)
+        changed = self.spec.definition.signature.mutable
+        arguments = {name: copy.deepcopy(value) if name in changed else value for name, value in self.arguments.items()}
         with backends.backend(backend):
-            returned = Op(self.spec)(**self.arguments)
+            returned = Op(self.spec)(**arguments)
         results = self.instance.results
         outputs: dict[int, Tensor] = {}
-        for item, value in zip(results.items, returned if results.is_tuple else [returned], strict=True):
+        for item, value in zip(results.items, returned if results.is_tuple else [returned], strict=False):
             if item.outputs:
                 outputs.update(zip(item.outputs, value if item.kind == "list" else [value], strict=True))
-        return with_gradients([outputs[place] for place in sorted(outputs)], self.inputs, self.cotangents)
+        stored = tree_leaves([arguments[name] for name in changed if arguments[name] is not None])
+        return with_gradients([*(outputs[place] for place in sorted(outputs)), *stored], self.inputs, self.cotangents)
 
 
 def _retyped(graph: Graph, carried: Callable[[DType], DType]) -> Graph:
     """The graph with every float in the dtype that `carried` gives for it. A `cast` still rounds."""
 
-    def retyped(_: Node, node: Node) -> Node:
-        if node.dtype.is_float and isinstance(node, Map) and node.op in ("cast", "uniform"):
+    retyped_rule = functools.cache(lambda rule: _retyped(rule, carried))
+
+    def retyped(old: Node, node: Node) -> Node:
+        if isinstance(node, Custom):
+            return Custom(node.x, node.args, retyped_rule(node.rule), node.number)
+        if isinstance(node, Map) and node.op == "bitcast":
+            node = Map("bitcast", (cast(node.args[0], old.operands[0].dtype),), node.dtype)
+        if node.dtype.is_float and isinstance(node, Map) and node.op in ("cast", "bitcast", "uniform"):
             return Map("promote", (node,), carried(node.dtype))
         if node.dtype.is_float and isinstance(node, Input | Constant | Map):
             fields: Any = (*node.fields[:-1], carried(node.dtype))

@@ -100,7 +100,10 @@ class _Trial:
         tensors = [*_tensors(given), *(args[0].named_parameters() if args and isinstance(args[0], nn.Module) else ())]
         is_chosen = any(tensor.requires_grad for name, tensor in tensors if name in own)
         self.leaves: dict[int, str] = {}
+        self.changed = dict(_tensors({name: given[name] for name in decorated.op.spec.definition.signature.mutable}))
         for name, tensor in tensors:
+            if any(tensor is other for other in self.changed.values()):
+                continue
             if tensor.requires_grad or (name in own and not is_chosen and tensor.is_floating_point()):
                 self.leaves.setdefault(id(tensor), name)
         self.cotangents: list[Tensor] = []
@@ -131,6 +134,8 @@ class _Trial:
                 yield f"result {position}", []
             for output in (self.instance.graph.outputs[place] for place in item.outputs):
                 yield output.name, topological([output.node])
+        for name, output in zip(self.changed, self.instance.graph.updates.values(), strict=True):
+            yield f"{name}, afterwards", topological([output.node])
 
     def _op(self, *args: Any, **kwargs: Any) -> Any:
         return self.decorated.op(**self.decorated.arguments(*args, **kwargs))
@@ -142,7 +147,7 @@ class _Trial:
             if error.__traceback__.tb_next.tb_next:  # type: ignore[union-attr]
                 raise
             returned = None
-        if returned is None or returned is ...:
+        if (returned is None and self.instance.results.items) or returned is ...:
             raise TopsError(
                 f"{self.decorated.body.__qualname__} has no body to compare {self.name} with\n"
                 "hint: write the same in PyTorch there; only topsc.verify runs it"
@@ -164,11 +169,15 @@ class _Trial:
             made = made.detach().to(dtype) if dtype and tensor.is_floating_point() else made.detach()
             if id(tensor) in self.leaves:
                 leaves[id(tensor)] = made.requires_grad_()
-            # A body may work in place. The op never does, and must see the caller's strides.
+            if any(tensor is other for other in self.changed.values()):
+                return torch.empty_strided(made.shape, made.stride(), dtype=made.dtype, device=made.device).copy_(made)
+            # A body may work in place on any argument. The op must see the caller's strides.
             return made if function == self._op or isinstance(tensor, nn.Parameter) else made.clone()
 
         args = [_rebuilt(value, copied, copies, is_owner=not place) for place, value in enumerate(self.args)]
-        results = list(_flat(function(*args, **_rebuilt(self.kwargs, copied, copies))))
+        returned = function(*args, **_rebuilt(self.kwargs, copied, copies))
+        results = [*_flat(returned)] if self.instance.results.items else []
+        results += [copies[id(tensor)].detach() for tensor in self.changed.values()]
         if not self.cotangents:
             generator = torch.Generator().manual_seed(0)
             self.cotangents = [torch.randn(y.shape, generator=generator).bfloat16() for y in results]

@@ -10,32 +10,44 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from topsc.api.ops import Op
 from topsc.bench.workload import Contender, bound, defined, header, input_expressions
 from topsc.dsl.elementwise import operators
 from topsc.dsl.ir.graph import (
+    NOWHERE,
     Broadcast,
     Concat,
     Constant,
+    Custom,
     Input,
     Iota,
     Map,
     Node,
     Pad,
     Permute,
+    Put,
     Reduce,
     Reshape,
+    Rising,
+    Scan,
     Scatter,
+    Search,
+    SegmentSum,
     Slice,
     Take,
+    TopK,
     topological,
 )
 from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Shape, Values
+from topsc.dsl.transforms.changes import Change, changes
 from topsc.runtime.host.dtypes import TORCH_DTYPES
+from topsc.runtime.launch.evaluate import segment_sum
 
 _OPERATORS = operators()
+_MAY_ALIAS = ("cast", "promote", "detach", "bitcast")
 
 
 def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
@@ -45,10 +57,8 @@ def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
     pairs = zip(graph.inputs, input_expressions(op, call), strict=True)
     inputs: dict[Node, str] = {node: text for node, text in pairs if text}
     writer = _Writer(values, dict(inputs), f"{next(iter(inputs.values()))}.device" if inputs else "None")
-    for node in topological((output.node for output in graph.outputs), _is_random):
-        if not isinstance(node, Input) and _constant(node) is None:
-            writer.name(node)
-    outputs = [writer.name(output.node) for output in graph.outputs]
+    writer.updated = set(graph.updates)
+    outputs = [writer.apart(output.node) for output in call.job.program.results]
     results = []
     for result in call.instance.results.items:
         if result.kind in ("tensor", "list"):
@@ -56,8 +66,25 @@ def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
         elif result.kind != "number":
             numbers = [host_floats.evaluate(number, values) for number in result.numbers]
             results.append(f"torch.tensor({numbers}, dtype=torch.int32)")
-    lines = [header("reference", op), *writer.lines, f"    return [{', '.join(results)}]"]
-    return defined("reference", lines, {"inf": torch.inf, "nan": torch.nan})
+    stores = [
+        writer.store(change)
+        for x, output in graph.updates.items()
+        for change in changes(output.node, x, lambda a, b: False)
+    ]
+    lines = [header("reference", op), *writer.lines, *stores, f"    return [{', '.join(results)}]"]
+    return defined("reference", lines, {"inf": torch.inf, "nan": torch.nan, "put": _put, "segment_sum": segment_sum})
+
+
+def _put(x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    """With no wait for the device: an index that names nothing repeats the first that does, or else what is there."""
+    if not (x.shape[axis] and index.shape[axis]):
+        return x
+    named = index != NOWHERE
+    first = named.byte().argmax(axis, keepdim=True)
+    index = index % x.shape[axis]
+    place = index.gather(axis, first)
+    spare = values.gather(axis, first).where(named.gather(axis, first), x.gather(axis, place))
+    return x.scatter_(axis, index.where(named, place), values.where(named, spare.detach()))
 
 
 def _is_random(node: Node) -> bool:
@@ -74,6 +101,29 @@ class _Writer:
     def __init__(self, values: Values, names: dict[Node, str], device: str) -> None:
         self.values, self.names, self.device = values, names, device
         self.lines: list[str] = []
+        self.updated: set[Input] = set()
+
+    def whole(self, root: Node) -> str:
+        for node in topological([root], lambda node: node in self.names or _is_random(node)):
+            if not isinstance(node, Input) and _constant(node) is None:
+                self.name(node)
+        return self.name(root)
+
+    def apart(self, root: Node) -> str:
+        """A variable that no store in place will change."""
+        name, base = self.whole(root), root
+        while isinstance(base, Slice | Reshape | Permute | Broadcast | Custom) or getattr(base, "op", "") in _MAY_ALIAS:
+            base = base.operands[0]
+        if base in self.updated:
+            self.lines.append(f"    {name}_copy = {name}.clone()")
+        return name + "_copy" * (base in self.updated)
+
+    def store(self, change: Change) -> str:
+        """The line that makes it, once all others have run. A reshape of the tensor must be a view."""
+        view, node = self.whole(change.view), change.value
+        if not (change.is_indexed and isinstance(node, Scatter)):
+            return f"    {view}.copy_({self.apart(node)}.detach())"
+        return f"    put({view}, {node.axis}, {self.apart(node.index)}, {self.apart(node.x)}.detach())"
 
     def name(self, node: Node) -> str:
         """The variable that holds the node as a tensor."""
@@ -117,6 +167,26 @@ class _Writer:
         match node:
             case Map("cast" | "promote"):
                 return f"{x}.to({dtype})"
+            case Map("bitcast"):
+                return f"{x}.view({dtype})"
+            case Take(source, index, axis, True):
+                named = f"({names[1]} != {NOWHERE})"
+                return f"{x}.gather({axis}, {self.index(index, self.sizes(source.shape)[axis])}).where({named}, 0)"
+            case Scatter(_, index, axis, _, True):
+                kept = f"{x}.where({names[1]} != {NOWHERE}, 0)"
+                return f"{x}.new_zeros({shape}).scatter_add({axis}, {self.index(index, shape[axis])}, {kept})"
+            case Put(_, _, _, axis):
+                return f"put({x}.clone(), {axis}, {names[2]}, {names[1]})"
+            case Scan(_, axis, reverse):
+                return f"{x}.flip({axis}).cumsum({axis}).flip({axis})" if reverse else f"{x}.cumsum({axis})"
+            case TopK(_, axis, count):
+                return f"{x}.topk({count}, {axis}).indices"
+            case Search(_, _, right):
+                return f"torch.searchsorted({x}.contiguous(), {names[1]}.contiguous(), right={right})"
+            case SegmentSum(_, _, axis):
+                return f"segment_sum({x}, {names[1]}, {axis})"
+            case Rising() | Custom():
+                return x
             case Map(op):
                 return f"{x}.{'bitwise_not' if op == 'not' else op}({', '.join(names[1:])})"
             case Reshape():

@@ -38,21 +38,24 @@ class Answer:
             ends = tensors([given, workload.op(*workload.arguments("meta"))])
         floats = [_TOLERANCES.get(tensor.dtype, _EIGHT_BITS) for tensor in ends if tensor.is_floating_point()]
         self.tolerance = max(floats, default=0.0)
-        self.expected = _run(workload.exact, given) if workload.exact else _run(workload.reference, _widened(given))
+        self.changed = [at for at, each in enumerate(workload.op.spec.parameters[: len(given)]) if each.mutable]
+        self.expected = _run(
+            workload.exact or workload.reference, given if workload.exact else _widened(given), self.changed
+        )
 
     def error_of(self, function: Contender) -> float:
         """The worst, over results and gradients, of the norm of the error over the norm of the answer."""
-        found = _run(function, self.workload.arguments(self.device))
+        found = _run(function, self.workload.arguments(self.device), self.changed)
         if len(found) != len(self.expected):
             return math.inf
         return max(map(_error, found, self.expected), default=0.0)
 
 
-def _run(function: Contender, given: Sequence[Any]) -> Answers:
-    """The results, and then the gradients if they are on."""
+def _run(function: Contender, given: Sequence[Any], changed: Sequence[int]) -> Answers:
+    """The results, the arguments that are `changed` in place, and then the gradients if they are on."""
     torch.manual_seed(0)  # for dropout
     results = function(*given)
-    ends = tensors(results)
+    ends = [*tensors(results), *tensors([given[place] for place in changed])]
     if not torch.is_grad_enabled():
         return [*ends]
     cotangents = iter(cotangents_for(results))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from topsc.dsl.check.spec import Call, TensorType
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Graph, Input, Node, Output, Scatter, Take, topological
+from topsc.dsl.ir.graph import NOWHERE, Graph, Input, Map, Node, Output, Put, Rising, Scatter, Search, Take, topological
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch.evaluate import evaluate
 
@@ -22,12 +22,14 @@ def make_arguments(
     device = torch.device(device)
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
     graph = call.instance.graph
+    updates = graph.updates
     made = {node: _random(node, call, device, generator, positive) for node in graph.inputs}
     if generator is not None:
+        _order_offsets(made, call, generator)
         _bring_indices_in_range(made, call, generator)
     by_source = {
         (source.parameter, source.index): made[node].requires_grad_(
-            node.dtype.is_float and source.parameter not in frozen
+            node.dtype.is_float and source.parameter not in frozen and node not in updates
         )
         for source, node in zip(call.instance.sources, graph.inputs, strict=True)
     }
@@ -59,23 +61,46 @@ def _bring_indices_in_range(made: dict[Input, Tensor], call: Call, generator: to
     """An index may be computed from an input, so the input's range shrinks until the index itself fits."""
     graph = call.instance.graph
     limits: dict[Input, int] = {}
+    distinct: set[Input] = set()
     for node in graph.nodes():
-        if not isinstance(node, Take | Scatter):
+        if not isinstance(node, Take | Scatter | Put):
             continue
-        extent = (node.x.shape[node.axis] if isinstance(node, Take) else node.extent).evaluate(call.values)
+        extent = (node.x if isinstance(node, Take) else node).shape[node.axis].evaluate(call.values)
         # What a take yields comes from its table, whatever its own index was.
         feeding = topological([node.index], lambda above: isinstance(above, Take))
         feeding += topological(above.x for above in feeding if isinstance(above, Take))
         sources = [x for x in feeding if isinstance(x, Input) and x.dtype.is_integer]
+        if any(isinstance(above, Rising) for above in feeding):
+            continue
+        distinct.update(sources if isinstance(node, Put) or node.unique else ())
         limit = extent
         while sources and limit:
             for x in sources:
                 limits[x] = min(limit, limits.get(x, limit), torch.iinfo(made[x].dtype).max)
                 made[x].random_(0, limits[x], generator=generator)
+                if x in distinct:  # as far as there are places
+                    places = torch.randperm(limits[x], generator=generator, device=generator.device)
+                    made[x].view(-1).copy_(places[torch.arange(made[x].numel(), device=places.device) % limits[x]])
             limit = 0 if _fits(node.index, extent, made, call, generator.device) else limit // 2
 
 
 def _fits(index: Node, extent: int, made: dict[Input, Tensor], call: Call, device: torch.device) -> bool:
     graph = Graph("index", tuple(made), (Output("index", index),))
     (found,) = evaluate(graph, list(made.values()), call.values, device)
-    return bool(((found.long() >= -extent) & (found.long() < extent)).all())
+    return bool(((found.long() >= -extent) & (found.long() < extent) | (found == NOWHERE)).all())
+
+
+def _order_offsets(made: dict[Input, Tensor], call: Call, generator: torch.Generator) -> None:
+    """Offsets run from 0 to the end, and rows that are searched are sorted, if they are inputs."""
+    ends: dict[Node, int] = {}
+    for node in call.instance.graph.nodes():
+        source = node.operands[0] if isinstance(node, Rising | Search) else node
+        while isinstance(source, Map) and source.op == "promote":
+            source = source.args[0]
+        if source is node or not isinstance(source, Input):
+            continue
+        if isinstance(node, Rising):
+            end = ends[source] = min(node.end.evaluate(call.values), ends.get(source, 2**31))
+            made[source].random_(0, end + 1, generator=generator)
+            made[source][..., -1], made[source][..., 0] = end, 0
+        made[source] = made[source].sort().values

@@ -13,7 +13,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from topsc.dsl.ir.graph import Broadcast, Concat, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take, topological
+from topsc.dsl.ir.graph import (
+    Broadcast,
+    Concat,
+    Custom,
+    Node,
+    Pad,
+    Permute,
+    Put,
+    Reduce,
+    Reshape,
+    Rising,
+    Scan,
+    Scatter,
+    Search,
+    SegmentSum,
+    Slice,
+    Take,
+    TopK,
+    topological,
+)
 from topsc.dsl.symbolic.sizes import Atom, Size, Values
 
 Marks = NDArray[Any]
@@ -73,6 +92,12 @@ class Tracer:
                 return self.either(_merged(np.bitwise_and, first, [axis]), given[1])
             case Scatter(_, _, axis):
                 return _merged(np.bitwise_and, self.either(*given), [axis])
+            case Put(_, _, _, axis) | Scan(_, axis) | TopK(_, axis) | SegmentSum(_, _, axis):
+                return _merged(np.bitwise_and, first, [axis])
+            case Search():
+                return given[1]
+            case Rising() | Custom():
+                return first
         return self.either(*given)
 
     def backward(
@@ -128,6 +153,17 @@ class Tracer:
                 yield index, marks
             case Scatter(_, _, axis):
                 yield from ((operand, _merged(across, marks, [axis])) for operand in node.operands)
+            case Put(base, x, index, axis):
+                yield from ((base, marks), *((operand, _merged(across, marks, [axis])) for operand in (x, index)))
+            case Scan(x, axis) | TopK(x, axis):
+                yield x, _merged(across, marks, [axis])
+            case SegmentSum(x, offsets, axis):
+                yield x, _merged(across, marks, [axis])
+                yield offsets, _merged(across, marks, range(marks.ndim)).reshape([1] * len(offsets.shape))
+            case Search(rows, x):
+                yield from ((rows, _merged(across, marks, [marks.ndim - 1])), (x, marks))
+            case Rising(x) | Custom(x):
+                yield x, marks
             case _:
                 yield from ((operand, marks) for operand in node.operands)
 

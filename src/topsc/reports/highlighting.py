@@ -33,6 +33,8 @@ class TopsLexer(RegexLexer):
             (words(("and", "or", "not", "is", "in"), suffix=r"\b"), Operator.Word),
             (rf"(op)([ \t]+)(?!(?:if|else|for|in|is|and|or)\b)({_NAME})", bygroups(Keyword, Whitespace, Name.Function)),
             (r"""import(?=\s*["'])""", Keyword.Namespace),
+            (r"mut(?=[ \t]+\w+[ \t]*:)", Keyword),
+            (r"(\})(\s*)(backward)\b", bygroups(Punctuation, Whitespace, Keyword)),
             (r"require\b(?![ \t]*(?:[=,:)\]]|$))", Keyword),
             (words(("true", "false", "True", "False", "None", "inf", "nan"), suffix=r"\b"), Keyword.Constant),
             (rf"{_NAME}(?=\()", Name.Function),
@@ -41,7 +43,7 @@ class TopsLexer(RegexLexer):
             (r"\.\.\.", Keyword.Constant),
             (r"0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+", Number),
             (rf"(?:{_DIGITS}(?:\.(?!\.\.)(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?", Number),
-            (r"->|\*\*|//|[<>=!]=|[-+*/%&|^~<>=]", Operator),
+            (r"->|(?:\*\*|//|<<|>>|[-+*/%&|^<>=])=?|!=|~", Operator),
             (r"[()\[\]{},:.;]", Punctuation),
             (r".", Text),
         ]

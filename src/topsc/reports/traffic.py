@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,11 +18,14 @@ from topsc.dsl.ir.graph import (
     Output,
     Permute,
     Reshape,
+    Rising,
     Slice,
     Take,
     topological,
 )
+from topsc.dsl.ir.rebuilding import values_only
 from topsc.dsl.symbolic.sizes import Values
+from topsc.dsl.transforms.changes import changes
 from topsc.reports.dependence import TooIntricate, Tracer
 
 if TYPE_CHECKING:
@@ -52,12 +55,15 @@ def of_passes(found: Inspection) -> dict[str, Traffic]:
             stored = [output for output in _stored(each) if output.name not in statistics]
             graph = written if name == "forward" else each.graph
             names = {output.name for output in stored}
+            graph = values_only(graph)
+            stores, indices = _updates(values_only(each.graph))
+            results = [output.node for output in graph.outputs if output.name in names]
             traffic[name] = Traffic(
                 len(launches),
                 sum(launch.bytes_read for launch in launches),
                 sum(launch.bytes_written for launch in launches),
-                floor([output.node for output in stored], each.values, statistics),
-                *op_by_op(graph, [output.node for output in graph.outputs if output.name in names], each.values),
+                floor([*(output.node for output in stored), *stores], each.values, statistics, indices),
+                *op_by_op(graph, [*results, *stores], each.values),
             )
     return traffic
 
@@ -71,16 +77,27 @@ def _stored(each: Pass) -> list[Output]:
     return list(stored.values())
 
 
+def _updates(graph: Graph) -> tuple[list[Node], list[Node]]:
+    """The values that are written in place, and the indices that say where."""
+    found = [each for x, output in graph.updates.items() for each in changes(output.node, x, lambda a, b: False)]
+    operands = [each.value.operands if each.is_indexed else (each.value,) for each in found]
+    return [each[0] for each in operands], [index for each in operands for index in each[1:]]
+
+
 def elements(node: Node, values: Values) -> int:
     return math.prod(extent.evaluate(values) for extent in node.shape)
 
 
-def floor(results: list[Node], values: Values, statistics: Container[str] = ()) -> int:
+def floor(results: list[Node], values: Values, statistics: Container[str] = (), indices: Sequence[Node] = ()) -> int:
     """Each element that the results depend on is read once, and each of theirs written once. Statistics are extra."""
     tracer = Tracer(values, bool, _MOST_MARKS)
-    inputs = [node for node in topological(results) if isinstance(node, Input) and node.name not in statistics]
+    inputs = [
+        node for node in topological([*results, *indices]) if isinstance(node, Input) and node.name not in statistics
+    ]
     try:
-        needed = tracer.backward([(node, tracer.uniform(node, True)) for node in results], few_lookups=True)
+        needed = tracer.backward(
+            [(node, tracer.uniform(node, True)) for node in (*results, *indices)], few_lookups=True
+        )
     except TooIntricate:
         needed = {node: tracer.uniform(node, True) for node in inputs}
     read = sum(
@@ -102,7 +119,7 @@ def op_by_op(graph: Graph, results: list[Node], values: Values) -> tuple[int, in
     moved = launches = 0
     for node in topological(results):
         size = elements(node, values) * node.dtype.itemsize
-        is_view = isinstance(node, Reshape | Permute | Slice | Broadcast)
+        is_view = isinstance(node, Reshape | Permute | Slice | Broadcast | Rising)
         is_view |= isinstance(node, Map) and node.op in ("promote", "detach")
         if is_view:
             held[node] = min(size, held[node.operands[0]])

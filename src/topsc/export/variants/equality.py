@@ -11,7 +11,26 @@ from typing import Any
 
 from topsc.dsl.check.spec import Instance
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Broadcast, Concat, Input, Map, Node, Pad, Permute, Reduce, Reshape, Scatter, Slice, Take
+from topsc.dsl.ir.graph import (
+    Broadcast,
+    Concat,
+    Input,
+    Map,
+    Node,
+    Pad,
+    Permute,
+    Put,
+    Reduce,
+    Reshape,
+    Rising,
+    Scan,
+    Scatter,
+    Search,
+    SegmentSum,
+    Slice,
+    Take,
+    TopK,
+)
 from topsc.dsl.semantics.values import RealRelation
 from topsc.dsl.symbolic.facts import Relation
 from topsc.dsl.symbolic.host_floats import Formula
@@ -38,7 +57,10 @@ class Structure:
             work = reader.work(node)
             known[node] = operands[0] if work is None else self._number((work, operands))
         return (
-            [(known[output.node], output.alias) for output in instance.graph.outputs],
+            [
+                (known[output.node], output.alias, output.like if output.alias == "into" else None)
+                for output in instance.graph.outputs
+            ],
             [(item.kind, item.outputs, reader.plain(item.numbers)) for item in instance.results.items],
             reader.tests(instance.guards),
             reader.tests(condition.relation for condition in instance.conditions),
@@ -99,9 +121,13 @@ class _Reader:
                 return (head, runs) if len(runs := self.runs(x.shape, axes)) > 1 else None
             case Reduce(op, x, axes):
                 return head, op, self.runs(x.shape, axes)
-            case Slice() | Pad() | Concat() | Take() | Scatter():
+            case Slice() | Pad() | Concat() | Take() | Scatter() | Put() | Scan() | TopK() | SegmentSum():
                 along = (product(node.shape[: node.axis]), *(each.shape[node.axis] for each in (node, *node.operands)))
-                return head, self.plain(along), self.plain(tuple(f for f in node.fields if isinstance(f, Size)))
+                return head, self.plain(along), self.plain(tuple(f for f in node.fields if isinstance(f, Size | bool)))
+            case Search(rows, x, right):
+                return head, self.plain((rows.shape[-1], x.shape[-1])), right
+            case Rising(x, end):
+                return head, self.plain((x.shape[-1], end))
             case Map("cast" | "promote" as op, (x,), dtype) if dtype in FLOATS:
                 rounded = (self.rounding or dtype) if dtype is DType.bf16 else dtype
                 if op == "cast" and rounded is not DType.f32:

@@ -14,11 +14,12 @@ from topsc.codegen.lower.buffers import Buffer, View, address_name, stride_name
 from topsc.codegen.plan import Plan
 from topsc.dsl.ir.algebra import apply, full, where, zeros
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Reduce, topological
-from topsc.dsl.ir.rebuilding import rebuilt
+from topsc.dsl.ir.graph import Graph, Input, Map, Node, Put, Reduce, topological
+from topsc.dsl.ir.rebuilding import rebuilt, values_only
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.facts import Facts, Relation
 from topsc.dsl.symbolic.sizes import Values, symbol, total
+from topsc.dsl.transforms.custom import has_linear_gradients
 from topsc.dsl.transforms.gradients import Backward
 from topsc.dsl.transforms.saving import plan_saving
 from topsc.export.variants import floats
@@ -45,9 +46,11 @@ class Branch:
     dense: Orders = field(default_factory=dict)
 
     @property
-    def uses_atomics(self) -> bool:
+    def depends_on_timing(self) -> bool:
+        """Whether it adds with atomics, or may put two values in one place."""
         statements = (statement for launch in self.plan.launches for statement in launch.kernel.statements())
-        return any(isinstance(statement, Store) and statement.atomic for statement in statements)
+        adds = any(isinstance(statement, Store) and statement.atomic for statement in statements)
+        return adds or any(isinstance(node, Put) for node in self.graph.nodes())
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
     typing = variant.floats
     has_own_rounding = typing is not None and len(typing.groups) > 1
     graph = simplify(floats.with_own_rounding(written) if has_own_rounding else written)
-    reached = [_differentiable_inputs(output.node) for output in written.outputs]
+    reached = [_differentiable_inputs(output.node) for output in written.results]
     reaching = {
         node.name: results
         for node, source in zip(written.inputs, variant.instance.sources, strict=True)
@@ -114,7 +117,10 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
         forward = forward or [_tuned(graph, variant.values, {}, target, "")]
     if derived and derived.graph.outputs:
         backward += _general(
-            _with_absences(derived, len(live)), variant.values, target, keeps_layouts=variant.flattening is None
+            _with_absences(derived, len(live)) if has_linear_gradients(graph) else derived.graph,
+            variant.values,
+            target,
+            keeps_layouts=variant.flattening is None,
         )
 
     parameters = (p for branch in (*forward, *backward) for launch in branch.plan.launches for p in launch.parameters)
@@ -223,10 +229,10 @@ def _without_idle_tunings(branches: list[Branch]) -> list[Branch]:
 
 
 def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) -> list[Branch]:
-    """One branch; and if that adds with atomics, another for deterministic mode."""
+    """One branch; and if that depends on timing, another for deterministic mode."""
     tensors = [*((node.name, node) for node in graph.inputs), *((output.name, output.node) for output in graph.outputs)]
     values = _laid_out(tensors, values, {})
-    placed = layouts.place(graph, Facts(values, general=True))
+    placed = layouts.place(values_only(graph), Facts(values, general=True))
     firsts: dict[Buffer | View, int] = {}
     for number, result in enumerate(placed.results):
         firsts.setdefault(result, number)
@@ -235,7 +241,10 @@ def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) 
     out = frozenset(
         output.name
         for output, result in zip(outputs, firsts, strict=True)
-        if keeps_layouts and isinstance(result, Buffer) and result not in bases and output.order is None
+        if keeps_layouts
+        and isinstance(result, Buffer)
+        and result not in (*bases, *placed.inputs)
+        and output.order is None
         if output.like is not None or channel_sources(output.node)
     )
 
@@ -246,7 +255,7 @@ def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) 
         return Branch(plan, graph, True, "deterministic" if deterministic else "general")
 
     first = branch(False)
-    return [first, branch(True)] if first.uses_atomics else [first]
+    return [first, branch(True)] if first.depends_on_timing else [first]
 
 
 def channel_sources(node: Node) -> list[Input]:

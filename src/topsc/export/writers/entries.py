@@ -40,6 +40,8 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
     lines = docstring(doc)
     for parameter in spec.parameters:
         check = f"{own[parameter.name]} = {_type_check(spec, parameter, local)}"
+        if parameter.mutable:
+            lines.append(f"{names.helper('writable')}({_label(spec, parameter)}, {own[parameter.name]})")
         lines += [f"if {own[parameter.name]} is not None:", f"    {check}"] if parameter.optional else [check]
     if any(each.function for each in served):
         tensors = [own[parameter.name] for parameter in spec.parameters if parameter.kind in ("tensor", "list")]
@@ -288,7 +290,7 @@ class _Frame:
         for needed in instance.conditions:
             self._check(block, needed)
         items = instance.results.items
-        outputs = [self.local("tensor", output.name) for output in instance.graph.outputs]
+        outputs = [self.local("tensor", output.name) for output in instance.graph.results]
         if function:
             seed = f"{torch}.randint(2**62, (), device={self.local('own', 'device')})"
             inputs = [
@@ -296,17 +298,32 @@ class _Frame:
             ]
             carried = [self._carried(served, key) for key in function.carried]
             call = f"{function.name}.apply({', '.join([*inputs, *carried])})"
-            if all(item.kind == "tensor" for item in items) and instance.results.is_tuple == (len(items) > 1):
+            if updates := instance.graph.updates:
+                pairs = list(zip(instance.graph.inputs, instance.sources, inputs, strict=True))
+                changed, others = (
+                    ", ".join(
+                        f"{quoted(x.name)}: {text}" for x, s, text in pairs if s.parameter and (x in updates) == wanted
+                    )
+                    for wanted in (True, False)
+                )
+                name = quoted(self.spec.name)
+                block.lines.append(f"{self.names.helper('changing')}({name}, {{{changed}}}, {{{others}}})")
+            if not items:
                 return [*block.lines, f"return {call}"]
-            if not instance.results.is_tuple and len(outputs) > 1:
+            if not outputs:
+                block.lines.append(call)
+            elif all(item.kind == "tensor" for item in items) and instance.results.is_tuple == (len(items) > 1):
+                return [*block.lines, f"return {call}"]
+            elif not instance.results.is_tuple and len(outputs) > 1:
                 return [*block.lines, f"return {self.names.builtin('list')}({call})"]
-            block.lines.append(f"{tupled(outputs) if outputs[1:] else outputs[0]} = {call}")
+            else:
+                block.lines.append(f"{tupled(outputs) if outputs[1:] else outputs[0]} = {call}")
         texts = []
         for item in items:
             listed = [outputs[index] for index in item.outputs] + [block.number(number) for number in item.numbers]
             text = listed[0] if item.kind in ("tensor", "number") else f"[{', '.join(listed)}]"
             texts.append(f'{torch}.tensor({text}, dtype={torch}.int32, device="cpu")' if item.kind == "ints" else text)
-        return [*block.lines, f"return {tupled(texts) if instance.results.is_tuple else texts[0]}"]
+        return [*block.lines, f"return {tupled(texts) if instance.results.is_tuple else texts[0] if texts else None}"]
 
     def _carried(self, served: Served, key: Hashable) -> str:
         match key:

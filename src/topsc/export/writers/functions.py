@@ -41,7 +41,7 @@ def write_function(variant: Variant, passes: Passes, local: Locals, kernels: Ker
     carried = _in_order(variant, forward.carried | backward.carried)
     backward.carried = _in_order(variant, backward.carried)
     inputs = [forward.tensor(node.name) for node in variant.instance.graph.inputs]
-    results = [forward.tensor(output.name) for output in variant.instance.graph.outputs]
+    results = [forward.tensor(output.name) for output in variant.instance.graph.results]
 
     lines = [*forward.block.lines, *_constant_results(variant, passes, local, results)]
     if passes.derived:
@@ -51,7 +51,7 @@ def write_function(variant: Variant, passes: Passes, local: Locals, kernels: Ker
             lines.append(f"{ctx}.kept = {tupled(kept)}")
         lines.append(f"{ctx}.set_materialize_grads(False)")
     header = f"def forward({', '.join([ctx, *inputs, *carried.values()])}):"
-    body = ["@staticmethod", header, *indented([*lines, f"return {', '.join(results)}"])]
+    body = ["@staticmethod", header, *indented([*lines, f"return {', '.join(results) or None}"])]
     if passes.derived:
         body += ["", "@staticmethod", *backward.method(ctx, len(carried))]
     if about := _about(variant, carried):
@@ -263,7 +263,7 @@ class _Backward(PassWriter):
     def arguments(self) -> list[str]:
         """What autograd passes for each result."""
         read = {index: node.name for node, index in self._inputs("cotangent").items()}
-        outputs = enumerate(self.variant.instance.graph.outputs)
+        outputs = enumerate(self.variant.instance.graph.results)
         return [self.given(read.get(index, f"d_{output.name}")) for index, output in outputs]
 
     def method(self, ctx: str, numbers: int) -> list[str]:

@@ -132,7 +132,7 @@ class PassWriter:
         for name, order in branch.dense.items():
             permuted = "" if list(order) == sorted(order) else f".permute{order}"
             tests.append(f"{self.tensor(name)}{permuted}.is_contiguous()")
-        if branch.uses_atomics and not is_last:
+        if branch.depends_on_timing and not is_last:
             tests.append(f"not {self.torch}.are_deterministic_algorithms_enabled()")
         return tests
 
@@ -143,7 +143,7 @@ class PassWriter:
             places.setdefault(result, []).append(number)
         variables = {buffer: self.tensor(buffer.name) for buffer in branch.plan.inputs}
         for result, numbers in places.items():
-            if isinstance(result, Buffer):
+            if isinstance(result, Buffer) and result not in variables:
                 variables[result] = self.tensor(result.name)
                 made = self._allocation(block, result, outputs[numbers[0]], numbers)
                 block.lines.append(f"{variables[result]} = {made}")

@@ -74,6 +74,36 @@ def _dtype(what, value, dtype):
         if item.dtype != dtype:
             raise ValueError(f"{what} must have dtype {dtype}, but has {item.dtype}")
 
+def _writable(what, value):
+    for item in value if isinstance(value, (list, tuple)) else [value]:
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
+            continue
+        if item.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(f"{what} is written in place, so it cannot carry a gradient; use torch.no_grad()")
+        reach = 0
+        for stride, size in sorted(zip(item.stride(), item.shape, strict=True)):
+            if item.is_neg() or (size > 1 and stride <= reach and item.numel()):
+                raise ValueError(f"{what} is written in place, but its elements overlap each other, or are negated")
+            reach += stride * (size - 1)
+
+def _reach(tensor, period=0):
+    """The bytes that it spans, leaving out the axes whose strides are multiples of a period."""
+    steps = zip(tensor.shape, (stride * tensor.itemsize for stride in tensor.stride()), strict=True)
+    return tensor.itemsize + sum((size - 1) * step for size, step in steps if not period or step % period)
+
+def _changing(op, changed, others):
+    """Refuses tensors that may overlap one that is written, and tells autograd of the writing."""
+    earlier, tensors = [], {name: x for name, x in (changed | others).items() if x.numel() and not x.is_meta}
+    for name, x in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        earlier = [other for other in earlier if tensors[other].data_ptr() + _reach(tensors[other]) > x.data_ptr()]
+        for other in (other for other in earlier if name in changed or other in changed):
+            distance = x.data_ptr() - tensors[other].data_ptr()
+            periods = (stride * x.itemsize for stride in x.stride() if stride)
+            if not any(_reach(tensors[other], p) <= distance % p <= p - _reach(x, p) for p in periods):
+                raise ValueError(f"{op}: {name} overlaps {other}")
+        earlier.append(name)
+    torch.autograd.graph.increment_version(list(changed.values()))
+
 def _broken(condition, values):
     found = ", ".join(f"{name} = {value}" for name, value in values.items())
     return ValueError(condition + (f", but {found}" if found else ""))
