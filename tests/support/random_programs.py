@@ -82,7 +82,8 @@ class Program:
             for v in self.inputs
         ]
         body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(v.name for v in self.results)}"])
-        return f"{self.preamble}op drawn({', '.join([*declared, *(f'{symbol}: int' for symbol in SYMBOLS)])}) {{\n{body}}}\n"
+        parameters = ", ".join([*declared, *(f"{symbol}: int" for symbol in SYMBOLS)])
+        return f"{self.preamble}op drawn({parameters}) {{\n{body}}}\n"
 
     def fits(self, sizes, most=6000):
         small = all(math.prod(numbers(value.shape, sizes)) <= most for value in self.values)

@@ -71,9 +71,8 @@ def compare(program, op, sizes, dtype, random, counts, backend="interpret"):
     changed = [tensors[name] for name in program.updates]
     for value, mine, theirs in zip([*program.results, *program.updates.values()], got + changed, want, strict=True):
         assert torch.equal(mine, theirs.to(dtype)) if value.exact else assert_near(mine, theirs, dtype) is None
-    if (
-        counts and backend != "torch" and not any(value.bound for value in program.inputs)
-    ):  # what a take reads depends on its indices
+    indexed = program.preamble or any(value.bound for value in program.inputs)
+    if counts and not indexed:  # else what is read depends on the indices
         planned = [launch.bytes_read + launch.bytes_written for launch in op.inspect(**tensors, **sizes).forward]
         assert seen.launches == planned, f"touched {seen.launches} bytes, but inspect says {planned}"
     used = [
