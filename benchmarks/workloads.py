@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from cases import CASES, Case, op_of, with_gradients
 from common_ops import COMMON
+from irregular_ops import IRREGULAR
 from liger_peers import liger_peer
 
 import topsc
@@ -15,7 +16,7 @@ from topsc.bench.workload import Workload
 
 DTYPE = torch.bfloat16
 SIZES = 200
-ALL = CASES | COMMON
+ALL = CASES | COMMON | IRREGULAR
 
 DECODE = {
     "concat2": (1, 3072, 1024),
@@ -38,6 +39,11 @@ DECODE = {
     **{
         name: (1, *COMMON[name].full[1:])
         for name in ("gelu_erf", "rms_4096", "layer_768", "layer_5120", "softmax_131072", "cross_entropy", "embedding")
+    },
+    "static_append": (1, 8, 8192, 1, 128),
+    **{
+        name: (1, *IRREGULAR[name].full[1:])
+        for name in ("paged_append", "add_norm_in_place", "norm_block_fp8", "route", "combine")
     },
 }
 """The sizes for one token or one request, of the cases that can be called on one."""

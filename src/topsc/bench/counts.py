@@ -24,6 +24,11 @@ from topsc.bench.workload import (
 )
 from topsc.reports import traffic
 
+_FILLS = ("zeros", "zeros_like", "full", "full_like")
+_TAKES = ("index", "index_select", "gather", "embedding")
+_PUTS = {"index_copy_": 1, "index_put_": 1, "scatter_": 1, "index_add_": 2, "scatter_add_": 2}
+_OVERWRITES = ("copy_", "fill_", "zero_")
+
 
 def count(workload: Workload, arch: str) -> Record:
     given = workload.arguments("meta")
@@ -47,7 +52,10 @@ def totals(passes: Sequence[Sequence[int]], again: int = 0) -> Record:
 
 
 class _Meter(TorchDispatchMode):
-    """Takes each ATen op that is not a view or an allocation as one launch, which touches each of its tensors once."""
+    """Takes each ATen op that is not a view or an allocation as one launch, which touches each of its tensors once.
+
+    One that works in place also reads what it writes. An index reaches no more than the op gives or is given.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,10 +65,21 @@ class _Meter(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         name = op.name()
         if not (op.is_view or "_unsafe_view" in name or "empty" in name):
-            touched = {id(t): t for t in tensors([result] if "zeros" in name else [result, args, kwargs])}
+            touched = {id(t): t for t in tensors([result] if name.endswith(_FILLS) else [result, args, kwargs])}
             if any(tensor.is_meta for tensor in touched.values()):
-                self.moved.append(sum(map(_distinct_bytes, touched.values())))
+                self.moved.append(sum(map(_distinct_bytes, touched.values())) + _correction(name, args, result))
         return result
+
+
+def _correction(name: str, args: Sequence[Any], result: Any) -> int:
+    """What an op touches of its first argument, less its size."""
+    name = name.removeprefix("aten::").partition(".")[0]
+    whole = sum(map(_distinct_bytes, tensors(args[:1])))
+    if name in _TAKES:
+        return min(0, _distinct_bytes(result) - whole)
+    if name in _PUTS:
+        return _PUTS[name] * min(whole, tensors(args)[-1].numel() * result.itemsize) - whole
+    return whole if name.endswith("_") and name not in _OVERWRITES else 0
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
