@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 import sympy
+from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from topsc.codegen.cost.model import missed
@@ -116,3 +117,21 @@ def launches(kernel: Any) -> list[int]:
         count, width = int(V.graph.get_numel(partial.buffer_name)), V.graph.get_dtype(partial.buffer_name).itemsize
         after += [partials // len(sums) + 4 * count] + [(4 + width) * count] * (width != 4)
     return [total + partials, *after]
+
+
+def extern_bytes(graph: Any) -> list[int]:
+    """The bytes of each op that it leaves to ATen, taken as one launch that touches each tensor once.
+
+    Of a tensor that it writes in place, it touches no more than the largest of the others.
+    """
+
+    def sizes(nodes: list[Any]) -> list[int]:
+        return [int(node.get_numel()) * node.get_dtype().itemsize for node in nodes if node.has_tensor_output()]
+
+    moved = []
+    for op in (node.node for node in graph.scheduler.nodes if node.is_extern()):
+        if not isinstance(op, ir.MultiOutput):
+            written = [x for x in op.inputs if x.get_name() in op.get_mutation_names()]
+            others = sizes([x for x in op.inputs if x not in written] + list(getattr(op, "outputs", None) or [op]))
+            moved.append(sum(others) + sum(min(size, max(others)) for size in sizes(written)))
+    return moved

@@ -74,7 +74,7 @@ def pretend_h100() -> Iterator[None]:
 
 def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
     """The bytes of each launch of each pass, and the seconds of tracing, scheduling and writing the source."""
-    from inductor_bytes import launches, read_again
+    from inductor_bytes import extern_bytes, launches, read_again
     from torch._inductor.codegen.triton_combo_kernel import ComboKernel, TritonKernel, V
 
     graphs, kernels = [], []
@@ -109,14 +109,15 @@ def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
         start = time.perf_counter()
         torch.compile(case.reference, fullgraph=True, dynamic=False)(**arguments)
     seconds = time.perf_counter() - start
-    if any(node.is_extern() for graph in graphs for node in graph.scheduler.nodes):
-        raise RuntimeError("Inductor falls back to ATen, whose launches are not counted")
     moved: tuple[list[int], list[int]] = ([], [])
     again = 0
     for graph, kernel in kernels:
         with V.set_graph_handler(graph):
             moved[graph.is_backward].extend(launches(kernel))
             again += read_again(kernel)
+    for graph in graphs:
+        with V.set_graph_handler(graph):
+            moved[graph.is_backward].extend(extern_bytes(graph))
     return {"passes": moved, "again": again, "seconds": seconds}
 
 

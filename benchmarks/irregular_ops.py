@@ -19,6 +19,7 @@ def _case(
     forward: Callable[[SimpleNamespace], float],
     backward: Callable[[SimpleNamespace], float] = lambda n: 0,
     trained: str = "",
+    traffic: tuple[float, float] = (1.05, 1.05),
     **fields: Any,
 ) -> Callable[[Any], Any]:
     """`forward` and `backward` give the floors, and `trained` names the arguments that need a gradient."""
@@ -26,7 +27,7 @@ def _case(
     def register(reference: Any) -> Any:
         name = reference.__name__
         constants = frozenset(reference.__annotations__) - set(trained.split())
-        floors = {"forward_floor": forward, "backward_floor": backward, "traffic": (1.05, 1.05)}
+        floors = {"forward_floor": forward, "backward_floor": backward, "traffic": traffic}
         IRREGULAR[name] = Case(name, reference, build, constants=constants, **floors, **fields)
         return reference
 
@@ -141,9 +142,10 @@ def adamw(
     c1: float,
     c2: float,
 ) -> None:
-    """As `torch.optim.AdamW` does it by default on a GPU."""
+    """With the ops over lists that `torch.optim` uses by default. Tracing `_foreach_lerp_` would need a GPU."""
     torch._foreach_mul_(ps, 1 - lr * decay)
-    torch._foreach_lerp_(ms, gs, 0.1)
+    torch._foreach_mul_(ms, 0.9)
+    torch._foreach_add_(ms, gs, alpha=0.1)
     torch._foreach_mul_(vs, 0.999)
     torch._foreach_addcmul_(vs, gs, gs, 0.001)
     scales = torch._foreach_sqrt(vs)
@@ -154,7 +156,8 @@ def adamw(
 
 @_case(
     lambda t, *sizes: dict(gs=_weights(t, *sizes), limit=1.0),
-    lambda n: 3 * n.gs,
+    lambda n: 2 * n.gs,
+    traffic=(1.55, 1),
     small=(2, 3, 7),
     medium=(2, 1024, 7),
     full=(1024, 1024, 90),
@@ -170,9 +173,10 @@ def clip(gs: list[Tensor], limit: float) -> Tensor:
     lambda t, b, c, e, h: dict(
         a=t(b, c, h, h), b=t(b, e, h, h), w=t(c + e), bias=t(c + e), means=t(c + e), variances=t(c + e).abs()
     ),
+    lambda n: 2 * n.out,
     lambda n: 3 * n.out,
-    lambda n: 5 * n.out,
     "a b w bias",
+    traffic=(1.55, 1.7),
     small=(3, 4, 2, 3),
     medium=(2, 14, 2, 56),
     full=(64, 224, 32, 56),

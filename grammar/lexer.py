@@ -119,7 +119,7 @@ def _with_structure(raw: list[Token], source: Source, problems: list[Diagnostic]
         if kind == "NAME" and token.text in ("op", "import", "require"):
             kind = _soft_keyword(raw, position, in_body and not opened and tokens[-1].kind in ("END", "{"))
             token = token._replace(kind=kind)
-        elif kind == "NAME" and not in_body and _is_header_keyword(token.text, tokens, raw[position + 1]):
+        elif kind == "NAME" and not in_body and _is_header_keyword(raw, position, tokens):
             token = token._replace(kind=token.text)
         if opened and kind in ("{", "}", "return", "op", "eof"):
             (at, kept), inner = opened[0], raw[opened[-1][0]]
@@ -178,10 +178,11 @@ def _forget_brackets_on_line(raw: list[Token], position: int, opened: list[tuple
     del opened[max(closes, 0) :]
 
 
-def _is_header_keyword(word: str, before: list[Token], following: Token) -> bool:
-    previous = before[-1].kind if before else None
+def _is_header_keyword(raw: list[Token], position: int, before: list[Token]) -> bool:
+    word, previous = raw[position].text, before[-1].kind if before else None
     if word == "mut":
-        return previous in ("(", ",") and following.kind == "NAME"
+        following = (raw[at].kind for at in range(position + 1, len(raw)))
+        return previous in ("(", ",") and next(kind for kind in following if kind != "\n") == "NAME"
     return word == "backward" and previous == "}"
 
 

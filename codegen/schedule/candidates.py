@@ -194,10 +194,12 @@ class Tiler:
         return [8 if len(body.outer_lanes) > 1 else 4]
 
     def _candidates(self, warps: int) -> list[Tiling]:
-        shapes = list(self._row_shapes(warps) if self.takes_rows else self._other_shapes(warps))
+        shapes: list[Tiling] = []
+        if not self.body.scanned or self._holds_scan:
+            shapes += self._row_shapes(warps) if self.takes_rows else self._other_shapes(warps)
         for dim in self.body.scanned:
             _, block, least = self._scan
-            shapes = [shape for shape in shapes if self._holds_scan and dim in shape.one_block and shape.chunks == 1]
+            shapes = [shape for shape in shapes if dim in shape.one_block and shape.chunks == 1]
             if not shapes:
                 return [self._shaper(warps).scanning(dim, block, max(least, warps * self.per_warp))]
         shapes = [shape for shape in shapes if not self._stores_in_halves(shape)] or shapes

@@ -25,7 +25,7 @@ FAULTS = {
         "self._guards.append(relation if answer else ~relation)",
         "pass",
     ),
-    "a shuffled interleaving": ("codegen/kernel/expressions.py", "[even[0], odd[0], even[1], odd[1]]", "[*even, *odd]"),
+    "a shuffled interleaving": ("codegen/kernel/expressions.py", "in zip(even, odd, strict=True)", "in (even, odd)"),
     "a loop that skips its first block": ("codegen/emit/printer.py", '">= 0"', '"> 0"'),
     "splits that overwrite each other": ("codegen/schedule/partials.py", "start + first * strides[0]", "start"),
     "a variance that forgets its splits' means": (

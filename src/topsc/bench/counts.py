@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from topsc.bench.workload import (
@@ -71,6 +73,17 @@ class _Meter(TorchDispatchMode):
         return result
 
 
+class _AsOnCuda(TorchFunctionMode):
+    """`rms_norm` is one kernel on CUDA, and many on meta tensors. So `layer_norm`, with its traffic, stands in."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_one_norm if function in (functional.rms_norm, torch.rms_norm) else function)(*args, **(kwargs or {}))
+
+
+def _one_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    return functional.layer_norm(input, normalized_shape, weight)
+
+
 def _correction(name: str, args: Sequence[Any], result: Any) -> int:
     """What an op touches of its first argument, less its size."""
     name = name.removeprefix("aten::").partition(".")[0]
@@ -88,7 +101,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 def _eager(reference: Contender, given: Sequence[Any]) -> tuple[list[int], list[int]]:
     # An op with no tensor among its arguments makes its results on the default device.
-    with nullcontext() if tensors(given) else torch.device("meta"), _Meter() as forward:
+    with nullcontext() if tensors(given) else torch.device("meta"), _AsOnCuda(), _Meter() as forward:
         results = reference(*given)
     cotangents = [torch.empty_like(result) for result in differentiable(results)]
     with _Meter() as backward:

@@ -6,7 +6,7 @@ a peer: it widens every value, and walks the graph at each call.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ from topsc.dsl.ir.graph import (
 from topsc.dsl.symbolic import host_floats
 from topsc.dsl.symbolic.sizes import Shape, Values
 from topsc.dsl.transforms.changes import Change, changes
+from topsc.dsl.transforms.custom import custom_shares
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch.evaluate import segment_sum
 
@@ -58,6 +59,7 @@ def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
     inputs: dict[Node, str] = {node: text for node, text in pairs if text}
     writer = _Writer(values, dict(inputs), f"{next(iter(inputs.values()))}.device" if inputs else "None")
     writer.updated = set(graph.updates)
+    writer.customs = [node for node in graph.nodes() if isinstance(node, Custom)]
     outputs = [writer.apart(output.node) for output in call.job.program.results]
     results = []
     for result in call.instance.results.items:
@@ -72,7 +74,21 @@ def as_pytorch(op: Op, given: Sequence[Any]) -> Contender:
         for change in changes(output.node, x, lambda a, b: False)
     ]
     lines = [header("reference", op), *writer.lines, *stores, f"    return [{', '.join(results)}]"]
-    return defined("reference", lines, {"inf": torch.inf, "nan": torch.nan, "put": _put, "segment_sum": segment_sum})
+    return writer.define("reference", lines)
+
+
+class _Overridden(torch.autograd.Function):
+    """Takes the arguments of an op that has a gradient of its own, and then the results, which it gives back."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Callable[..., Any], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradient = gradient
+        ctx.save_for_backward(*tensors[:count])
+        return tuple(x.view_as(x) for x in tensors[count:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradient(*ctx.saved_tensors, *cotangents), *[None] * len(cotangents)
 
 
 def _put(x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
@@ -102,6 +118,27 @@ class _Writer:
         self.values, self.names, self.device = values, names, device
         self.lines: list[str] = []
         self.updated: set[Input] = set()
+        self.customs: list[Custom] = []
+        self.gradients: dict[str, Any] = {}
+
+    def define(self, name: str, lines: Sequence[str]) -> Any:
+        helpers = {"put": _put, "segment_sum": segment_sum, "Overridden": _Overridden, **self.gradients}
+        return defined(name, lines, {"inf": torch.inf, "nan": torch.nan, **helpers})
+
+    def override(self, one: Custom) -> None:
+        """Names all the results of the call that gave `one`, since its gradient takes their cotangents together."""
+        results = [y for y in self.customs if y.rule is one.rule and y.args == one.args] or [one]
+        cotangents = {y.number: one.rule.inputs[len(one.args) + y.number] for y in results}
+        args = list(dict.fromkeys(one.args))
+        formals: dict[Node, str] = {node: f"p{at}" for at, node in enumerate([*args, *cotangents.values()])}
+        inner, shares = _Writer(self.values, dict(formals), "p0.device"), custom_shares(one, cotangents, {})
+        sums = [" + ".join(inner.whole(share) for to, share in shares if to is x) or "None" for x in args]
+        name = f"gradient{len(self.gradients)}"
+        lines = [f"def {name}({', '.join(formals.values())}):", *inner.lines, f"    return [{', '.join(sums)}]"]
+        self.gradients[name] = inner.define(name, lines)
+        tensors = [*map(self.apart, args), *(f"{self.whole(y.x)}.detach()" for y in results)]
+        self.names |= {y: f"{name}_results[{at}]" for at, y in enumerate(results)}
+        self.lines.append(f"    {name}_results = Overridden.apply({name}, {len(args)}, {', '.join(tensors)})")
 
     def whole(self, root: Node) -> str:
         for node in topological([root], lambda node: node in self.names or _is_random(node)):
@@ -127,6 +164,8 @@ class _Writer:
 
     def name(self, node: Node) -> str:
         """The variable that holds the node as a tensor."""
+        if node not in self.names and isinstance(node, Custom):
+            self.override(node)
         if node not in self.names:
             text = self.expression(node)
             self.names[node] = f"v{len(self.names)}"
@@ -185,7 +224,7 @@ class _Writer:
                 return f"torch.searchsorted({x}.contiguous(), {names[1]}.contiguous(), right={right})"
             case SegmentSum(_, _, axis):
                 return f"segment_sum({x}, {names[1]}, {axis})"
-            case Rising() | Custom():
+            case Rising():
                 return x
             case Map(op):
                 return f"{x}.{'bitwise_not' if op == 'not' else op}({', '.join(names[1:])})"
