@@ -47,7 +47,10 @@ def _updating(job: Job, tensors: Tensors, floats: Floats, is_derived: bool) -> l
     if not is_derived and all(output.alias == "never" for output in program.results):
         results = library.empty_results(job.measured(tensors), tensors)
         return library.call(job.of(program.writing()), [*tensors, *results], floats)
-    old = [tensor.clone() if place in program.mutated else tensor for place, tensor in enumerate(tensors)]
+    # Inductor would drop a `clone`, and keep for backward the very tensor that is then overwritten.
+    apart = [tensor if place in program.mutated else tensor.detach() for place, tensor in enumerate(tensors)]
+    copies = dict(zip(program.mutated, apply(job.of(program.copying()), apart, floats), strict=True))
+    old = [copies.get(place, tensor) for place, tensor in enumerate(tensors)]
     made = apply(job.of(program.pure()), old, floats)
     with torch.no_grad():
         for place, new in zip(program.mutated, made[len(program.results) :], strict=True):

@@ -17,7 +17,7 @@ from topsc.codegen.lower.buffers import address_name, stride_name
 from topsc.codegen.plan import Plan
 from topsc.dsl.collector import collector_paused
 from topsc.dsl.ir.algebra import apply
-from topsc.dsl.ir.graph import Graph
+from topsc.dsl.ir.graph import Graph, Output
 from topsc.dsl.symbolic.facts import Facts, Relation, all_hold
 from topsc.dsl.symbolic.sizes import Values
 from topsc.grammar.errors import ShapeError
@@ -102,6 +102,15 @@ class Program:
             return Program(replace(self.graph, outputs=outputs), (*self.recipe, ("writing",)), writes=True)
 
         return self.derived("writing", make)
+
+    def copying(self) -> Program:
+        """A copy of each input that it would write in place."""
+
+        def make() -> Program:
+            outputs = tuple(Output(output.name, x, like=x.name) for x, output in self.graph.updates.items())
+            return Program(replace(self.graph, outputs=outputs), (*self.recipe, ("copying",)))
+
+        return self.derived("copying", make)
 
     def pure(self) -> Program:
         """The same values, with a new tensor for each that it would write in place."""

@@ -80,6 +80,8 @@ def follow(recipe: Sequence[Any]) -> Program:
         match step:
             case ["writing"]:
                 made = made.writing()
+            case ["copying"]:
+                made = made.copying()
             case ["pure"]:
                 made = made.pure()
             case ["parted"]:

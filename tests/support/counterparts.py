@@ -146,6 +146,19 @@ def _gather(x, dim, index):
     return f"take_along({x}[{corner}], {index}, {dim})"
 
 
+def _topk(x, k, dim=-1, largest=True, sorted=True):
+    if not largest or not sorted:
+        raise Unwritable("the smallest, or in no order")
+    return f"topk({x}, {k}, {dim})"
+
+
+def _searchsorted(row, values, out_int32=False, right=False, side=None, sorter=None):
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise Unwritable("a side")
+    row = row if sorter is None else f"take_along({row}, {sorter}, -1)"
+    return _cast(f"searchsorted({row}, {values}, {right or side == 'right'})", torch.int32 if out_int32 else None)
+
+
 def _along(x, dim, item):
     if not -len(x.shape) <= dim < len(x.shape):
         return f"flip({x}, {dim})"  # any builtin that checks the axis
@@ -173,10 +186,15 @@ def _clamp(x, min=None, max=None):
 _OPERATORS = {"mul": "*", "true_divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_OPERATORS |= {"bitwise_left_shift": "<<", "bitwise_right_shift": ">>"}
 _FUNCTIONS = [
     "abs",
     "sign",
     "floor",
+    "ceil",
+    "round",
+    "exp2",
+    "log2",
     "exp",
     "expm1",
     "log",
@@ -246,5 +264,9 @@ COUNTERPARTS = {
     "take": lambda x, index: f"take(reshape({x}, [-1]), {index})",
     "take_along_dim": _take_along,
     "gather": _gather,
+    "index_copy": lambda x, dim, index, values: f"put({x}, reshape({index}, [-1]), {values}, {dim})",
+    "cumsum": lambda x, dim, dtype=None: _cast(f"cumsum({_cast(x, dtype)}, {dim})", dtype),
+    "topk": _topk,
+    "searchsorted": _searchsorted,
     "full": lambda sizes, value, dtype, **options: f"full({list(sizes)}, {value}, {_dtype(dtype)})",
 }

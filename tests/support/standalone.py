@@ -133,6 +133,24 @@ def agree(op, reference, *arguments, used=None, tolerance=None, **keywords):
     return results
 
 
+def assert_like_its_reference(op, case, sizes, dtype):
+    """For a case that may write in place: the arguments afterwards are compared too."""
+
+    def outcome(function, dtype):
+        given = case.arguments(sizes, dtype)
+        results = [y for y in tree_leaves(function(*given.values())) if y is not None]
+        tensors, live = list(filter(torch.is_tensor, tree_leaves(given))), [y for y in results if y.requires_grad]
+        torch.manual_seed(1)
+        cotangents = [torch.randn(y.shape).bfloat16().to(y.dtype) for y in live]
+        gradients = torch.autograd.grad(live, [x for x in tensors if x.requires_grad], cotangents) if live else ()
+        return [*results, *tensors, *gradients]
+
+    for got, want in zip(outcome(op, dtype), outcome(case.reference, torch.float64), strict=True):
+        tolerance = 0 if not got.is_floating_point() else 2e-5 if dtype.itemsize > 2 else 1e-2
+        assert got.shape == want.shape
+        assert (got.double() - want.double()).norm() <= tolerance * want.double().norm()
+
+
 def spaced(tensor):
     """The same values with gaps between them, off any 16-byte boundary, and with the axes reversed in memory."""
     room = tensor.new_zeros([2 * size + 1 for size in reversed(tensor.shape)])

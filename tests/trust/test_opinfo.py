@@ -96,12 +96,18 @@ def agrees(got, expected, tolerance, scale=1.0):
     return torch.isclose(got.detach().double(), expected, rtol=tolerance, atol=floor, equal_nan=True)
 
 
+def _first_of_equals(x, k, dim=-1, largest=True, sorted=True):
+    """`torch.topk` may take any of equal values, and a stable sort takes the first."""
+    want = torch.topk(x, k, dim, largest, sorted)
+    return [t.narrow(dim, 0, k) for t in x.sort(dim=dim, descending=largest, stable=True)] if x.ndim else want
+
+
 def outcome(name, sample, dtype):
     """How one case ended, in a few words. A fault raises."""
     info = database()[name]
 
     def pytorch(args, kwargs):
-        return info.op(*args, **kwargs)
+        return (_first_of_equals if name == "topk" else info.op)(*args, **kwargs)
 
     differentiate = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     try:
@@ -153,7 +159,7 @@ def hold(name, chosen, record_property):
     with warnings.catch_warnings(action="ignore"):
         for dtype, sample in chosen:
             try:
-                with watched():
+                with watched(overwrites=name in ("index_copy", "topk")):
                     outcomes[outcome(name, sample, dtype)] += 1
             except Exception as error:
                 faults.append(f"{dtype} {sample.summary()}: {type(error).__name__}: {error}")

@@ -51,7 +51,8 @@ def write_function(variant: Variant, passes: Passes, local: Locals, kernels: Ker
             lines.append(f"{ctx}.kept = {tupled(kept)}")
         lines.append(f"{ctx}.set_materialize_grads(False)")
     header = f"def forward({', '.join([ctx, *inputs, *carried.values()])}):"
-    body = ["@staticmethod", header, *indented([*lines, f"return {', '.join(results) or None}"])]
+    lines += [f"return {', '.join(results)}"] if results else []
+    body = ["@staticmethod", header, *indented(lines or ["pass"])]
     if passes.derived:
         body += ["", "@staticmethod", *backward.method(ctx, len(carried))]
     if about := _about(variant, carried):
