@@ -142,3 +142,16 @@ def test_cross_entropy_over_150_000_words_stores_no_probabilities():
     logits = meta(4096, 150_000)
     report = op_of("cross_entropy").inspect(logits, meta(4096, dtype=torch.int64))
     assert_one_sweep(report, logits.nbytes, forward=1, backward=2)
+
+
+def test_the_paged_decode_loop_gives_the_tokens_of_pytorch_with_no_cache(capsys):
+    runpy.run_path(str(EXAMPLES / "decode_paged.py"))["main"](["--backend", "interpret", "--steps", "6"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("18 of 18 tokens")
+
+
+def test_the_chunked_head_has_eagers_loss_and_gradients_in_a_fraction_of_its_memory(capsys):
+    words = ["--backend", "interpret", "--rows", "67", "--words", "1000", "--width", "4", "--chunk", "8"]
+    runpy.run_path(str(EXAMPLES / "chunked_head.py"))["main"](words)
+    _, ours, theirs, error = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines())
+    assert float(ours[1]) == pytest.approx(float(theirs[1]), rel=1e-5) and float(error[-1]) < 1e-5
+    assert int(ours[2]) < 67 * 1000 * 4 / 3 and int(theirs[2]) > 2 * 67 * 1000 * 4
