@@ -44,6 +44,7 @@ def meaning(text):
         ("y=2 * N+2*x", "y = 2*N + 2 * x"),
         ("y=[f(v)for v in[1,2,]if not(v)]", "y = [f(v) for v in [1, 2,] if not (v)]"),
         ("require(N>1)and x is  not None,'why'", "require (N > 1) and x is not None, 'why'"),
+        ("x[ 1: ]<<=x>>2;f(x)", "x[1:] <<= x >> 2\n    f(x)"),
         ("y=x|~x;z=1E3", "y = x | ~x\n    z = 1E3"),
         ("y = x#why  \n\n\n\n#then\nz = y", "y = x  #why\n\n    #then\n    z = y"),
         ("y = f([\nx, # one\n# two\nx\n])", "y = f([\n        x,  # one\n        # two\n        x\n    ])"),
@@ -58,6 +59,13 @@ def test_headers_are_spaced_and_items_are_parted_by_one_blank_line():
     assert formatted(text) == (
         'import "a.tops"\nimport "b.tops"\n\n# f\nop f(x: T[B|1, 2*H], e: float = 1) -> [B] {\n    return x\n}\n\n'
         "op g() {\n    return 1\n}\n"
+    )
+
+
+def test_a_backward_block_follows_its_bodys_brace():
+    text = "op f(mut  s:[N],x:[N]){s+=x;return x}\nbackward(g){return None,g}"
+    assert formatted(text) == (
+        "op f(mut s: [N], x: [N]) {\n    s += x\n    return x\n} backward(g) {\n    return None, g\n}\n"
     )
 
 

@@ -13,7 +13,7 @@ INTEGERS = {"u8": torch.uint8, "i8": torch.int8, "i16": torch.int16, "i32": torc
 EIGHTS = {"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
 DTYPES = {"bool": torch.bool, **INTEGERS, **EIGHTS, **FLOATS}
 
-FUNCTIONS = ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]
+FUNCTIONS = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]
 COMPARISONS = ["==", "!=", "<", "<=", ">", ">="]
 
 
@@ -26,7 +26,10 @@ def _kind(number):
 
 
 IN_PYTORCH = {
-    **{name: getattr(torch, name) for name in [*FUNCTIONS, "abs", "sign", "floor", "where", "clamp", "relu"]},
+    **{
+        name: getattr(torch, name)
+        for name in [*FUNCTIONS, "abs", "sign", "floor", "ceil", "round", "where", "clamp", "relu"]
+    },
     **{"maximum": _either_way(torch.maximum), "minimum": _either_way(torch.minimum)},
     **{"silu": F.silu, "gelu": F.gelu, "softplus": F.softplus, "cast": torch.Tensor.to, **DTYPES},
     **{"inf": math.inf, "nan": math.nan, "true": True, "false": False},
@@ -58,11 +61,13 @@ def expressions(name):
     if name == "bool":
         return [*every, "a & b", "a | b", "a ^ b", "~a", "sign(a)", "a & true", "a | false", "a + true", "a * 3"]
     every += ["a - b", "a // d", "a % d", "-a", "abs(a)", "sign(a)", "floor(a)", "relu(a)", "clamp(a, 1, 7)"]
+    every += ["ceil(a)", "round(a)"]
     every += [f"a {op} 3" for op in ("+", "-", "*", "//", "%", *COMPARISONS)] + ["3 - a", "7 // d", "7 % d", "a // n"]
     every += ["maximum(a, 2)", "minimum(2, a)", "where(a > b, 2, a)", "a - (b - a)", "-(a * b)", "-(-a)", "a % n"]
     every += [f"a ** {power}" for power in (0, 1, 2, 3, 4, 7, 11)]
     if name in INTEGERS:
         every += ["a & b", "a | b", "a ^ b", "~a", "a & 5", "6 | a", "a ** (b & 7)", "3 ** (b & 63)", "a ** n"]
+        every += ["a << b", "a >> b", "a << 3", "a >> n", "1 << b"]
         return every + ["a ** b", "a // -3", "a % -3", "a * -1"] * (name != "u8")
     every += [f"a ** {power}" for power in (0.5, -0.5, -1, -2, -3, 1.5, -2.5, "b", "s", "n")] + ["2 ** a", "0.3 ** a"]
     every += [f"a * {number}" for number in ("-0.0", "0.1", "1e-40", "1e39", "inf", "-inf", "nan")]

@@ -183,7 +183,7 @@ def test_the_remainder_of_a_number_has_the_sign_of_its_divisor(compiled):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [(name, getattr(torch, name)) for name in ("exp", "expm1", "sigmoid", "tanh", "erf")]
+    [(name, getattr(torch, name)) for name in ("exp", "exp2", "expm1", "sigmoid", "tanh", "erf")]
     + [("silu", F.silu), ("softplus", lambda x: F.softplus(x, threshold=100))],
 )
 def test_functions_built_on_exp_are_within_six_epsilons(name, function, compiled):
