@@ -2,7 +2,8 @@
 
 `topsc::launch` gives new tensors and `topsc::launch_into` fills the caller's. Both take a description of the job, which
 is all that another process needs to run it; its tensors; the values of its sizes; and its floats. Inputs that are
-written in place are not among the tensors, and come last in `out`.
+written in place are not among the tensors, and come last in `out`. A view there may be given as its base, with its
+geometry after the sizes.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -37,7 +38,10 @@ torch.library.define(
 
 @dataclass(frozen=True)
 class Description:
-    """What stays the same from call to call of a traced job. `absent` lists the inputs that nothing reads."""
+    """What stays the same from call to call of a traced job. `absent` lists the inputs that nothing reads.
+
+    If any of `out` is given as its base, `ranks` has the rank of each such view, and None for the others.
+    """
 
     program: Program
     backend: str | None
@@ -45,6 +49,7 @@ class Description:
     sizes: list[str]
     floats: list[str]
     absent: list[int]
+    ranks: Sequence[int | None] = ()
 
     def job(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[Job, list[Any]]:
         device = tensors[0].device if tensors else torch.device(str(self.device))
@@ -67,7 +72,9 @@ _descriptions: Bounded[str, Description] = Bounded(4096)
 _readies: CallCache[tuple[Callable[[Tensors, Floats], list[Tensor]], Description]] = CallCache(4096)
 
 
-def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tensor], list[Any], list[float]]:
+def describe(
+    job: Job, inputs: Tensors, floats: Floats, ranks: Sequence[int | None] = ()
+) -> tuple[str, list[Tensor], list[Any], list[float]]:
     """The arguments of the library's ops. Strides are left to be measured, since a compiler may choose others."""
     tensors = [tensor for tensor in inputs if tensor is not None]
     absent = [place for place, tensor in enumerate(inputs) if tensor is None]
@@ -76,6 +83,7 @@ def describe(job: Job, inputs: Tensors, floats: Floats) -> tuple[str, list[Tenso
         for name in (address_name(node.name), *(stride_name(node.name, axis) for axis in range(len(node.shape)))):
             sizes[name] = job.values[name]
     rest: tuple[Any, ...] = (job.backend, None if tensors else str(job.device), [*sizes], [*job.floats], absent)
+    rest += (ranks,) if ranks else ()
     text = json.dumps([job.program.graph.name, job.program.recipe, *rest], separators=(",", ":"))
     _descriptions.keep(text, Description(job.program, *rest))
     return text, tensors, [*sizes.values()], [*floats]
@@ -98,12 +106,42 @@ def call(job: Job, tensors: Tensors, floats: Floats) -> list[Tensor]:
     mutated = dict.fromkeys(job.program.mutated)
     out = [*tensors[count:], *(tensors[place] for place in mutated)]
     read = [tensor for place, tensor in enumerate(tensors[:count]) if place not in mutated]
-    torch.ops.topsc.launch_into.default(*describe(job, read, floats), out)
+    bases, ranks, geometry = _as_bases(out)
+    text, read, sizes, numbers = describe(job, read, floats, ranks)
+    torch.ops.topsc.launch_into.default(text, read, sizes + geometry, numbers, bases)
     return out
+
+
+def _as_bases(out: Sequence[Tensor]) -> tuple[list[Tensor], list[int | None], list[Any]]:
+    """Each view that a graph made as its base, with its rank; and the shape, strides and relative offset of each.
+
+    PyTorch 2.14 would make the view again at a wrong place, if its offset is symbolic or its base has one too.
+    """
+    bases, geometry, ranks = [*out], [], list[int | None]()
+    for place, tensor in enumerate(out):
+        base = private.base_in_graph(tensor)
+        ranks.append(None if base is None or base.dtype != tensor.dtype else tensor.dim())
+        if base is not None and ranks[-1] is not None:
+            offset = private.specialised(tensor.storage_offset() - base.storage_offset())
+            bases[place] = base
+            geometry += [*tensor.shape, *tensor.stride(), offset]
+    return bases, ranks if geometry else [], geometry
 
 
 def _launch(
     text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """A compiler may have dropped the `clone` that kept an input apart from what is written, so it is made again."""
+    try:
+        return _run(text, tensors, sizes, floats, out)
+    except destinations.OverlapError as error:
+        if error.reader is None:
+            raise
+        return _launch(text, [x.clone() if x is error.reader else x for x in tensors], sizes, floats, out)
+
+
+def _run(
+    text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: Sequence[Tensor]
 ) -> list[Tensor]:
     given: list[Any] = [*tensors, *out]
     key = (text, private.is_deterministic(), private.active_driver(), *sizes)
@@ -122,6 +160,13 @@ def _launch(
 
 
 def _launch_into(text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: list[Tensor]) -> None:
+    description = described(text)
+    if description.ranks:
+        out, rest, sizes = [*out], iter(sizes[len(description.sizes) :]), sizes[: len(description.sizes)]
+        for place, rank in enumerate(description.ranks):
+            if rank is not None:
+                shape, strides = [*islice(rest, rank)], [*islice(rest, rank)]
+                out[place] = out[place].as_strided(shape, strides, out[place].storage_offset() + next(rest))
     _launch(text, tensors, sizes, floats, out)
 
 

@@ -78,6 +78,13 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, _TRACED_TYPES)
 
 
+def base_in_graph(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What it is a view of, if a graph made the view while it was functionalised."""
+    if not isinstance(tensor, _TRACED_TYPES[1:]):
+        return None
+    return getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+
+
 def dispatches(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that gives ops its own meaning, so that its memory cannot be taken as it lies."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -141,6 +148,14 @@ def replicates_implicitly() -> bool:
 def arrived(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that a collective will fill, with the wait for it queued. Else the dispatcher would wait."""
     return getattr(tensor, "trigger_wait", lambda: tensor)()
+
+
+def specialised(number: Any) -> int:
+    """With a guard on each of its symbols. `int` alone would guard only a product's value."""
+    if node := getattr(number, "node", None):
+        for symbol in sorted(node.expr.free_symbols, key=str):
+            node.shape_env.evaluate_expr(symbol)
+    return int(number)
 
 
 def hint(number: Any) -> Any:

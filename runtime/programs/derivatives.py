@@ -166,9 +166,10 @@ def batched(program: Program, mapped: Mask) -> tuple[Program, str]:
 
     def make() -> Program:
         names = [node.name for node, there in zip(program.graph.inputs, mapped, strict=True) if there]
-        return Program(
-            batching.vmap(program.graph, names, symbol(count)), (*program.recipe, ("batched", _bits(mapped)))
-        )
+        graph = batching.vmap(program.graph, names, symbol(count))
+        made = Program(graph, (*program.recipe, ("batched", _bits(mapped))))
+        made.apart = program.apart
+        return made
 
     return program.derived(("batched", mapped), make), count
 

@@ -45,13 +45,25 @@ def check_mutable(op: str, job: Job, inputs: Sequence[Tensor]) -> None:
     """Raises unless each `mut` argument can be written."""
     for place in job.program.mutated:
         tensor, name = inputs[place], job.program.given[place]
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if _requires_grad(tensor) and torch.is_grad_enabled():
             raise GradientError(
                 f"{op}: {name} is written in place, so it cannot carry a gradient, but it requires one; "
                 "call the op under torch.no_grad()"
             )
         if tensor.is_neg() or private.is_lazy_zero(tensor):
             raise ShapeError(f"{op}: {name} is written in place, but is not a plain strided tensor")
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    """At any level of `torch.func`."""
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return tensor.requires_grad or (inner is not tensor and _requires_grad(inner))
+
+
+class OverlapError(ShapeError):
+    """`reader` is the one of the two tensors that is only read, if any."""
+
+    reader: Tensor | None = None
 
 
 class GradientError(ShapeError, RuntimeError):
@@ -65,8 +77,9 @@ class Writer:
         self.op, first = op, len(job.program.graph.inputs)
         count = len(tensors) - first
         self.names = job.program.given[:first] + [_name(index, count) for index in range(count)]
-        self.written = dict.fromkeys([*job.program.mutated, *range(first, len(tensors))])
-        for name, tensor in ((self.names[place], tensors[place]) for place in self.written):
+        self.written = [*job.program.mutated, *range(first, len(tensors))]
+        self.alone = dict.fromkeys([*job.program.apart, *self.written])
+        for name, tensor in ((self.names[place], tensors[place]) for place in self.alone):
             if _repeats_elements(tensor):
                 raise ShapeError(f"{op}: elements of {name} overlap each other (its strides are {tensor.stride()})")
         self.cleared: list[int] = []  # the addresses of the last call
@@ -89,10 +102,12 @@ class Writer:
             open_ranges = [other for other in open_ranges if other[1] > start]
             for other_start, _, other in open_ranges:
                 key = (place, other, start - other_start)
-                if (place in self.written or other in self.written) and key not in self.apart:
+                if (place in self.alone or other in self.alone) and key not in self.apart:
                     if _share_memory(tensors[place], tensors[other]):
                         low, high = sorted((place, other))
-                        raise ShapeError(f"{self.op}: {self.names[high]} overlaps {self.names[low]}")
+                        error = OverlapError(f"{self.op}: {self.names[high]} overlaps {self.names[low]}")
+                        error.reader = next((tensors[at] for at in (low, high) if at not in self.alone), None)
+                        raise error
                     self.apart.keep(key, True)
             open_ranges.append((start, start + length, place))
 
@@ -100,7 +115,7 @@ class Writer:
 def prepare(job: Job, tensors: Sequence[Tensor]) -> Writer | PreparedCall:
     """What runs a measured job."""
     program = job.program
-    return Writer(program.graph.name, job, tensors) if program.writes or program.mutated else job.prepare()
+    return Writer(program.graph.name, job, tensors) if program.writes or program.apart else job.prepare()
 
 
 def _name(index: int, count: int) -> str:

@@ -61,7 +61,7 @@ class Program:
 
     `written` is the graph before any rewrite, which says what depends on what in PyTorch's eyes. If the program is
     a forward pass that also gives statistics, `derivation` knows their use. `mutated` has the places of the inputs that
-    it writes.
+    it writes, and `apart` of those that must overlap no other.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Program:
         self.results = graph.results
         self.given = [node.name for node in graph.inputs] + [output.name for output in self.results if writes]
         places = {node: place for place, node in enumerate(graph.inputs)}
-        self.mutated = [places[node] for node in graph.updates]
+        self.mutated = self.apart = [places[node] for node in graph.updates]
         self._derived: Bounded[Hashable, Any] = Bounded(_DERIVED)
 
     def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:
@@ -104,11 +104,13 @@ class Program:
         return self.derived("writing", make)
 
     def copying(self) -> Program:
-        """A copy of each input that it would write in place."""
+        """A copy of each input that it would write in place. It refuses the same overlaps."""
 
         def make() -> Program:
             outputs = tuple(Output(output.name, x, like=x.name) for x, output in self.graph.updates.items())
-            return Program(replace(self.graph, outputs=outputs), (*self.recipe, ("copying",)))
+            made = Program(replace(self.graph, outputs=outputs), (*self.recipe, ("copying",)))
+            made.apart = self.mutated
+            return made
 
         return self.derived("copying", make)
 

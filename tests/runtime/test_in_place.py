@@ -205,6 +205,54 @@ def test_torch_compile_keeps_the_change_and_its_order(ops, each_backend, compile
     assert_close(*found)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_torch_compile_writes_a_view_where_it_lies_at_any_size(ops, dynamic, compiler):
+    doubled = op("y: [N, D]", "return 2 * y")
+
+    def step(kv, rows, at):
+        ops.append(kv.unbind()[1], rows, at)
+        ops.add(kv[3:].flatten(0, 1)[2:4], rows)
+        ops.double_each([kv[0, 2:], kv[2]], [rows[:1].expand(len(kv[0]) - 2, 3), kv[1]])
+        doubled(rows, out=kv[3, :2])
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=compiler, dynamic=dynamic, fullgraph=True)
+    for length, layer in [(4, 1), (4, 2), (6, 1), (6, 0)]:
+        got, rows, at = torch.randn(3, 4, length, 3), torch.randn(2, 3), torch.tensor([0, 2])
+        want = got.clone()
+        step(want[layer], rows, at), compiled(got[layer], rows, at)
+        assert_close(got, want)
+
+
+def test_one_compiled_graph_serves_each_layers_part_of_a_cache(ops):
+    torch.compiler.reset()
+    append, caches = torch.compile(lambda *a: ops.append(*a), fullgraph=True), torch.zeros(12, 4, 2)
+    for layer, cache in enumerate(caches):
+        append(cache, torch.full((1, 2), 1.0 + layer), torch.tensor([1]))
+    assert caches.sum((1, 2)).tolist() == [2 + 2 * layer for layer in range(12)]
+
+
+def test_a_clone_that_a_compiler_drops_still_keeps_arguments_apart(ops):
+    x = torch.ones(4, 3)
+    torch.compile(lambda x: ops.add(x[1:], x[:-1].clone()), fullgraph=True)(x)
+    assert x[:, 0].tolist() == [1, 2, 2, 2]
+
+
+def test_transforms_refuse_the_same_arguments():
+    both, y = op("mut a: [N], mut b: [N], y: [N]", "a += y; b *= 2; return y * y"), torch.ones(1, 3, requires_grad=True)
+    x = torch.ones(1, 4)
+    for function in (
+        lambda x: torch.vmap(both)(x[:, :3], x[:, 1:], y),
+        torch.compile(lambda x: both(x[0, :3], x[0, 1:], y[0]), fullgraph=True),
+    ):
+        with pytest.raises(topsc.ShapeError, match="b overlaps a"):
+            function(x)
+    with pytest.raises(topsc.ShapeError, match="cannot carry a gradient"):
+        torch.vmap(both)(y * 1, x[:, :3], y)
+    assert (x == 1).all()
+
+
 def test_an_exported_program_changes_its_buffer(ops, each_backend):
     class Cache(torch.nn.Module):
         def __init__(self):
