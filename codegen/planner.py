@@ -10,7 +10,7 @@ from topsc.codegen.kernel.dispatch import build_kernel
 from topsc.codegen.lower.buffers import Buffer
 from topsc.codegen.lower.instructions import select_instructions
 from topsc.codegen.lower.layouts import place
-from topsc.codegen.lower.strategies import choose_strategies
+from topsc.codegen.lower.strategies import choose_strategies, with_short_shifts_written_out
 from topsc.codegen.lower.takes import with_takes_first
 from topsc.codegen.plan import Launch, Plan
 from topsc.codegen.schedule.ir import Schedule, Step
@@ -25,7 +25,7 @@ def plan(
     graph: Graph, facts: Facts, target: Target, out: frozenset[str] = frozenset(), deterministic: bool = False
 ) -> Plan:
     """The plan holds for every call that keeps `facts.guards`. The caller gives the outputs named in `out`."""
-    graph = values_only(graph)
+    graph = with_short_shifts_written_out(values_only(graph), facts)
     placement = place(graph, facts, out)
     firsts: dict[Buffer, int] = {}
     for number, result in enumerate(placement.results):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 from topsc.codegen.cost.model import has_too_many_segments, suits_one_program
@@ -25,10 +26,12 @@ from topsc.dsl.ir.graph import (
     Scatter,
     Slice,
     TopK,
+    topological,
 )
-from topsc.dsl.ir.rebuilding import rewritten
+from topsc.dsl.ir.rebuilding import resized, rewritten
 from topsc.dsl.symbolic.facts import Facts
-from topsc.dsl.symbolic.sizes import ONE, Size, product, size
+from topsc.dsl.symbolic.sizes import ONE, Size, Symbol, product, size
+from topsc.dsl.transforms.changes import holds_indexed
 
 MOST_TERMS = 4  # a reduction of so few is written out
 _MOST_TOTALS = 8
@@ -127,6 +130,31 @@ def broadcast_back(nodes: list[Node]) -> set[Node]:
         if node in found or isinstance(node, Broadcast):
             found.update(node.operands)
     return found
+
+
+def with_short_shifts_written_out(graph: Graph, facts: Facts) -> Graph:
+    """A few elements that shift in place, as a convolution's state does, get a literal size and a store each.
+
+    One thread then loads them all before it stores any.
+    """
+    axes: dict[str, int] = {}
+    sizes: dict[Symbol, Size] = {}
+    for old, output in graph.updates.items():
+        cuts = [node for node in topological([output.node]) if isinstance(node, Slice) and node.start != 0]
+        for cut in [] if holds_indexed(output.node) else cuts:
+            if len(cut.shape) == len(old.shape) and old in topological([cut]):
+                extent = old.shape[cut.axis]
+                is_plain = extent.as_symbol or extent.constant
+                if is_plain and facts.at_most(extent, MOST_TERMS) and facts.at_most(2, extent):
+                    axes[output.name] = cut.axis
+                    sizes |= {extent.as_symbol: size(facts.fix(extent))} if extent.as_symbol else {}
+
+    def written_out(x: Node, axis: int) -> Node:
+        return Concat(tuple(Slice(x, axis, size(at), ONE, ONE) for at in range(x.shape[axis].constant or 0)), axis)
+
+    graph = resized(graph, sizes) if sizes else graph
+    outputs = (replace(y, node=written_out(y.node, axes[y.name])) if y.name in axes else y for y in graph.outputs)
+    return replace(graph, outputs=tuple(outputs)) if axes else graph
 
 
 def choose_strategies(graph: Graph, facts: Facts, target: Target, deterministic: bool) -> Graph:

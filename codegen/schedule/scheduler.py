@@ -33,18 +33,19 @@ from topsc.dsl.transforms.changes import changes, holds_indexed, is_indexed
 
 def schedule(graph: Graph, placement: Placement, results: list[Buffer], facts: Facts, target: Target) -> Schedule:
     """`results` has the buffer of each of the graph's outputs."""
-    stored, staged = materialized(graph), set[Input]()
+    stored, staged, copied = materialized(graph), set[Input](), False
     while True:
         try:
-            scheduler = _Scheduler(graph, placement.inputs, results, stored, staged, facts, target)
+            scheduler = _Scheduler(graph, placement.inputs, results, stored, staged, copied, facts, target)
             steps, title = tuple(scheduler.steps()), graph.title or graph.name
             return Schedule(graph.name, title, target, placement, tuple(scheduler.scratch), steps, scheduler.wide)
         except MustStore as demand:
             assert demand.node not in stored, "a stored value is worked out over its own loops"
             stored.add(demand.node)
         except updates.MustStage as demand:
-            assert not demand.inputs <= staged, "a staged update reads nothing that is updated"
-            staged |= demand.inputs
+            is_new = not demand.inputs <= staged
+            assert is_new or not copied, "a staged update reads nothing that is updated"
+            staged, copied = staged | demand.inputs, copied or not is_new
 
 
 def _largest_under(ranked: Node) -> Node:
@@ -53,6 +54,8 @@ def _largest_under(ranked: Node) -> Node:
 
 
 class _Scheduler:
+    """With `copied`, the last resort, a put that is read is worked out in scratch, and not read from its input."""
+
     def __init__(
         self,
         graph: Graph,
@@ -60,6 +63,7 @@ class _Scheduler:
         results: list[Buffer],
         stored: set[Node],
         staged: set[Input],
+        copied: bool,
         facts: Facts,
         target: Target,
     ) -> None:
@@ -71,12 +75,13 @@ class _Scheduler:
         self.lowering = Lowering(facts, stored, self.origins, memory.strides)
         nodes = graph.nodes()
         parts = sum(len(node.parts) for node in nodes if isinstance(node, Concat) and len(node.parts) > FEW_PARTS)
-        self.stored, self.staged = stored, staged
+        self.stored, self.staged, self.copied = stored, staged, copied
         self.ranked = {_largest_under(node): node for node in nodes if isinstance(node, Map) and node.op == "ranked"}
         uncut = {node for pair in self.ranked.items() if pair[1] in stored for node in pair}
         has_scans = any(isinstance(node, Scan) for node in nodes)
         self.cutter = Cutter(self.lowering, memory, target.pieces + 2 * parts, uncut, has_scans)
         self.updated: dict[Node, Input] = {}
+        self.distinct = updates.distinct_indices(graph)
         self.available: set[Node] = set(graph.inputs)
         self.reused = broadcast_back(nodes) | stored
         for node, buffer in zip(graph.inputs, inputs, strict=True):
@@ -132,13 +137,24 @@ class _Scheduler:
         return [changing(tensor, change) for change in changes(node, blank, self.facts.equal)]
 
     def _updating(self, tensor: Node, old: Input, node: Node) -> list[Piece]:
+        """What reads a cache after an append needs no copy of it. So each put that is read makes a version of it."""
+        pieces: list[Piece] = []
+        held, name = None, old.name
+        for number, put in enumerate([] if self.copied else updates.puts_that_are_read(self.graph, old, node)):
+            version = Input(f"result:{name}:version{number}", old.shape, old.dtype)
+            self.memory.views[version], self.origins[version] = self.memory.views[tensor], self.origins[tensor]
+            pieces += self._changing(version, old, put, held)
+            old, held = version, put
+        return pieces + self._changing(tensor, old, node, held)
+
+    def _changing(self, tensor: Node, old: Input, node: Node, held: Node | None) -> list[Piece]:
         self.updated[tensor] = old
-        found = changes(node, old, self.facts.equal)
+        found = changes(node, old, self.facts.equal, held)
+        for change in found:
+            if change.outcome is not None and not self.copied:
+                self.lowering.aliases[change.outcome] = substitute([change.view], {old: tensor})[change.view]
         if old in self.staged:
             return list(updates.staged(tensor, found, self.graph.updates))
-        for change in found:
-            if change.outcome is not None:  # what reads a cache after an append needs no copy of it
-                self.lowering.aliases[change.outcome] = substitute([change.view], {old: tensor})[change.view]
         return [changing(tensor, change) for change in found]
 
     def _checking(self, node: Rising) -> Piece:
@@ -173,9 +189,10 @@ class _Scheduler:
         held: set[Node] = set()
         while True:
             blocked = {piece for piece in self.pending if piece.turn > turns[piece.target] or piece.target in held}
+            blocked |= {piece for piece in self.pending if self.updated.get(piece.target) in turns}
             fuser = Fuser(self.cutter, self.target, self.available, read, self.updated)
             waiting = blocked.union(fuser.fuse([p for p in self.pending if p not in blocked], self.reused))
-            if not (early := updates.unsafe(fuser.nests, waiting, self.updated, self.facts)):
+            if not (early := updates.unsafe(fuser.nests, waiting, self.updated, self.distinct, self.facts)):
                 break
             held |= early
         if len(waiting) == len(self.pending):

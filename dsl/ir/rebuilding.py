@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from topsc.dsl.ir.graph import Custom, Graph, Node
+from topsc.dsl.ir.graph import Constant, Custom, Graph, Node
 from topsc.dsl.ir.rounding import carried_over
+from topsc.dsl.symbolic.sizes import Size, Symbol
 
 
 def rewritten(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
@@ -32,3 +34,17 @@ def values_only(graph: Graph) -> Graph:
     if not any(isinstance(node, Custom) for node in graph.nodes()):
         return graph
     return rewritten(graph, lambda _, node: node.x if isinstance(node, Custom) else node)
+
+
+def resized(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
+    """The graph with these sizes in its shapes and slices."""
+
+    def field(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(field, value))
+        return value.substitute(sizes) if isinstance(value, Size) else new[value] if isinstance(value, Node) else value
+
+    new: dict[Node, Node] = {}
+    for node in (*graph.inputs, *graph.nodes()):
+        new[node] = node if isinstance(node, Constant) else type(node)(*map(field, node.fields))
+    return replace(rebuilt(graph, new), inputs=tuple(map(field, graph.inputs)))

@@ -37,15 +37,17 @@ def holds_indexed(node: Node) -> bool:
     return any(map(holds_indexed, node.parts)) if isinstance(node, Concat) else is_indexed(node)
 
 
-def changes(value: Node, tensor: Node, is_equal: Callable[[Size, Size], bool]) -> list[Change]:
-    """What `value` reads from `tensor` at the same place is left out."""
+def changes(
+    value: Node, tensor: Node, is_equal: Callable[[Size, Size], bool], held: Node | None = None
+) -> list[Change]:
+    """What `value` reads from `tensor` at the same place is left out. The tensor may hold a put already, `held`."""
     simplest = Simplifier({})
 
     def visit(node: Node, view: Node) -> list[Change]:
-        if node is view or (node is not value and node is simplest(view)):
+        if node is view or (node is held and view is tensor) or (node is not value and node is simplest(view)):
             return []
         whole, indexed = node, []
-        while isinstance(node, Put):
+        while isinstance(node, Put) and not (node is held and view is tensor):
             extent = node.shape[node.axis]
             indexed.append(Scatter(node.x, node.index, node.axis, extent, True, True))
             node = node.base
@@ -71,7 +73,7 @@ def changes(value: Node, tensor: Node, is_equal: Callable[[Size, Size], bool]) -
                 found = [Change(view, node)]
         first = 1 + max((change.turn for change in found), default=-1)
         last = [Change(view, each, True, turn) for turn, each in enumerate(reversed(indexed), first)]
-        if isinstance(whole, Put) and isinstance(node, Input | Slice | Reshape | Permute) and not found:
+        if isinstance(whole, Put) and isinstance(node, Input | Slice | Reshape | Permute | Put) and not found:
             last[-1] = replace(last[-1], outcome=whole)
         return found + last
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from topsc.dsl.ir.algebra import constant_under
-from topsc.dsl.ir.graph import Custom, Graph, Input, Map, Node, Permute, Reduce, Reshape, Take, TopK, topological
+from topsc.dsl.ir.graph import Custom, Graph, Input, Map, Node, Permute, Reduce, Reshape, Slice, Take, TopK, topological
 from topsc.dsl.ir.rounding import is_step
 from topsc.dsl.symbolic.facts import Facts
 from topsc.dsl.symbolic.sizes import ONE, Size, atom, product, total
@@ -59,6 +59,12 @@ def _is_better(added: list[Node], freed: list[Node], facts: Facts) -> bool:
 def irreproducible(forward: Graph, gradients: Sequence[Node], results: Collection[Node]) -> list[Node]:
     """What `gradients` read and cannot get again: an overwritten input, or a ranking that a last bit may turn."""
     lost = {*forward.updates, *(node for node in forward.nodes() if isinstance(node, TopK))}
+    views = set[Node](forward.updates)
+    for node in forward.nodes() if views else ():
+        if isinstance(node, Slice | Reshape | Permute) and node.x in views:
+            views.add(node)
+        if isinstance(node, Slice | Take) and node.x in views:  # a few rows of a cache are kept in place of it
+            lost.add(node)
     return [node for node in topological(gradients, lambda node: node in lost or node in results) if node in lost]
 
 

@@ -90,6 +90,73 @@ def test_each_read_sees_the_value_that_the_text_says_with_many_programs(body, ba
     assert torch.equal(x, want)
 
 
+def _sparse_momentum(a, b, i, j, v):
+    b[i] = b[i] * 2 + v
+    a[i] -= b[i]
+
+
+def _swap_rows(a, b, i, j, v):
+    old = b[j].clone()
+    b[i] = v
+    a[i] = b[j] - old
+
+
+ROWS = {
+    "b[i] = b[i] * 2 + v; a[i] -= b[i]": (_sparse_momentum, 4),
+    "old = b[j]; b[i] = v; a[i] = b[j] - old": (_swap_rows, None),
+    "a[i] = v; a[j] += v; b[i] = a[i]": (
+        lambda a, b, i, j, v: b.index_copy_(0, i, a.index_copy_(0, i, v).index_add_(0, j, v)[i]),
+        4,
+    ),
+    "a[i] *= 2; a[j] -= v": (lambda a, b, i, j, v: a.index_add_(0, i, a[i]).index_add_(0, j, -v), 4),
+    "a[i] = take(a, i, unique=true) - v": (lambda a, b, i, j, v: a.index_add_(0, i, -v), 1),
+    "a[i] = take(a, j, unique=true) - v": (lambda a, b, i, j, v: a.index_copy_(0, i, a[j] - v), 2),
+    "a[i] = flip(take(a, i, unique=true), 0)": (lambda a, b, i, j, v: a.index_copy_(0, i, a[i].flip(0)), 2),
+    "r = take(a, i, unique=true); a[i] = r - max(r, 1)[:, None]": (
+        lambda a, b, i, j, v: a.index_add_(0, i, -a[i].amax(1, True).expand_as(v)),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["interpreted", "compiled"])
+@pytest.mark.parametrize("body", ROWS)
+def test_rows_that_are_read_and_written_cost_no_copy_of_their_table(body, backend, request):
+    request.getfixturevalue(backend)
+    rows, (reference, launches) = op("mut a: [N, D], mut b: [N, D], i: i64[S], j: i64[S], v: [S, D]", body), ROWS[body]
+    a, b, v = (torch.randint(9, (count, 128)).float() for count in (90, 90, 60))
+    i, j = torch.randperm(90)[:60], torch.randperm(90)[:60]
+    reference(*(want := [a.clone(), b.clone()]), i, j, v), rows(a, b, i, j, v)
+    assert_close([a, b], want, rtol=0, atol=0)
+    if launches:
+        large = torch.empty(10**6, 128, device="meta")
+        found = rows.inspect(large, large.clone(), i.to("meta"), j.to("meta"), v.to("meta")).forward
+        assert len(found) == launches and sum(each.bytes_read + each.bytes_written for each in found) < 12 * v.nbytes
+
+
+@pytest.mark.parametrize("backend", ["interpreted", "compiled"])
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("new", ["concat([s[{0}1:], x], {1})", "concat([s, x], {1})[{0}1:]"])
+def test_a_short_state_shifts_in_one_launch(new, axis, backend, request):
+    request.getfixturevalue(backend)
+    shapes = [("[B, W, D]", "[B, 1, D]"), ("[B, D, W]", "[B, D, 1]")][axis - 1]
+    shift = op(f"mut s: {shapes[0]}, x: {shapes[1]}", f"s = {new.format(':, ' * axis, axis)}; return sum(s, {axis})")
+    for width, launches in [(4, 1), (3, 1), (9, 2)]:
+        s, x = (torch.randint(9, (5, count, 512)).float().movedim(1, axis).contiguous() for count in (width, 1))
+        want = torch.cat([s, x], axis).narrow(axis, 1, width)
+        assert len(shift.inspect(s, x).forward) == launches
+        assert torch.equal(shift(s, x), want.sum(axis)) and torch.equal(s, want)
+
+
+def test_backward_keeps_the_rows_that_were_read_and_not_their_cache(each_backend):
+    read = op("mut c: [N, D], i: i64[S], v: [S, D]", "y = c[i] * v; c[i] = v; return y")
+    cache, at, v = torch.randn(1000, 4), torch.tensor([7, 3]), torch.randn(2, 4, requires_grad=True)
+    want = cache[at]
+    assert read.inspect(cache, at, v).saved_bytes == v.nbytes
+    read(cache, at, v).sum().backward()
+    assert_close(v.grad, want)
+
+
 def test_two_tensors_are_swapped(each_backend):
     a, b = torch.zeros(3000), torch.ones(3000)
     op("mut a: [N], mut b: [N]", "a, b = b, a")(a, b)
