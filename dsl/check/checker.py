@@ -84,7 +84,7 @@ class Checker:
             assigning = (s for s in reversed(op.body) if isinstance(s, syntax.Assign) and name in _assigned(s))
             with _reporting(next(assigning, op.name).span, mistakes):
                 self.stored[name] = endings.stored(self.context, name, parameters[name], self.scope[name])
-        if op.backward is None:
+        if op.backward is None or not any(isinstance(each, syntax.Return) for each in op.backward.body):
             return value
         with _reporting(op.backward.span, mistakes):
             own = endings.OwnGradient(self.context, op.backward, value)

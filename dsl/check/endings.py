@@ -13,7 +13,17 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Input, Node
 from topsc.dsl.semantics import equating, overriding
 from topsc.dsl.semantics.context import Context
-from topsc.dsl.semantics.values import UNKNOWN, Mistake, Placed, UnknownList, Value, count, is_tensor, kind_of
+from topsc.dsl.semantics.values import (
+    UNKNOWN,
+    Mistake,
+    Placed,
+    UnknownList,
+    Value,
+    count,
+    is_number,
+    is_tensor,
+    kind_of,
+)
 from topsc.grammar import syntax
 
 
@@ -39,7 +49,10 @@ def _pairs(context: Context, old: Value, new: Value, what: str) -> Iterator[tupl
             yield from _pairs(context, mine, theirs, f"item {place} of {what}")
         return
     if not is_tensor(new):
-        raise Mistake(f"{what} must be a tensor, but is {kind_of(new)}")
+        raise Mistake(
+            f"{what} must be a tensor, but is {kind_of(new)}",
+            "to fill a tensor, write x[...] = 0" if is_number(new) else None,
+        )
     new = _node(new)
     mistake = partial(Mistake, f"{what} must be {context.shape(old.shape)}, but is {context.shape(new.shape)}")
     if len(old.shape) != len(new.shape):

@@ -23,6 +23,9 @@ from topsc.dsl.symbolic.facts import Relation, at_most
 from topsc.dsl.symbolic.sizes import Size, Symbol, symbol
 from topsc.grammar.errors import ShapeError
 
+DTYPES = "the dtypes"
+"""Among the given values: the dtypes of some tensors, by their names."""
+
 _ATTEMPTS = 60
 _REPAIRS = 40
 _SMALL = (6, 4, 8, 10, 12, 14)
@@ -145,6 +148,8 @@ class _Draft:
             return parameter.dtype
         if parameter.dtype and parameter.dtype in self.given:
             return DTYPE_NAMES.get(str(self.given[parameter.dtype]), self.dtype)
+        if parameter.name in self.given.get(DTYPES, ()):
+            return self.given[DTYPES][parameter.name]
         typical = self.wanted.get(parameter.name, self.dtype)
         if self.attempt < _ATTEMPTS // 3 or parameter.dtype:
             return typical
@@ -250,7 +255,7 @@ def search(
     report: Findings,
 ) -> dict[str, Any]:
     for name, value in given.items():
-        if name not in signature.names and name != "..." and "_size" not in name:
+        if name not in signature.names and name not in ("...", DTYPES) and "_size" not in name:
             known = sorted(signature.names)
             hint = hints.closest(name, known) or f"it has {', '.join(known) or 'none'}"
             raise ShapeError(f"{op}: there is no size or parameter {name}\nhint: {hint}")

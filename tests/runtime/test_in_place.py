@@ -363,6 +363,14 @@ def test_the_command_line_runs_explains_and_shows_them(tmp_path):
         assert outcome.status == 0, outcome
 
 
+def test_the_command_line_draws_offsets_that_are_searched_and_takes_a_dtype_for_a_bitcast(tmp_path):
+    (path := tmp_path / "ops.tops").write_text("""
+    op share(x: [N], at: i32[B + 1]) { return x * take(segment_sum(x, at), searchsorted(at, arange(N), true) - 1) }
+    op bits(x: [N]) { return bitcast(x, i16) }
+    """)
+    assert command("run", path, "share").status == command("run", path, "bits", "x=f16").status == 0
+
+
 def test_inspecting_writes_nothing_and_a_pickle_still_writes(ops, interpreted):
     x = torch.zeros(3, 4)
     ops.add.inspect(x, torch.ones(3, 4))
@@ -402,6 +410,7 @@ def test_the_new_words_are_still_names(each_backend):
     ("text", "cause"),
     [
         ("op f(mut x: [N]) { x = x[1:] }", "shape|size"),
+        ("op f(mut x: [N]) { x = 0 }", r"x\[...\] = 0"),
         ("op f(mut n: int) { n = 1 }", "mut"),
         ("op f(mut xs: list[N]) { xs = xs[0] }", "list"),
         ("op f(x: [N]) { x = x + 1 }", "return"),

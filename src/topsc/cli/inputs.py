@@ -70,7 +70,7 @@ def _bring_indices_in_range(made: dict[Input, Tensor], call: Call, generator: to
         feeding = topological([node.index], lambda above: isinstance(above, Take))
         feeding += topological(above.x for above in feeding if isinstance(above, Take))
         sources = [x for x in feeding if isinstance(x, Input) and x.dtype.is_integer]
-        if any(isinstance(above, Rising) for above in feeding):
+        if any(isinstance(above, Rising | Search) for above in feeding):
             continue
         distinct.update(sources if isinstance(node, Put) or node.unique else ())
         limit = extent

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from topsc.cli.errors import UsageError
+from topsc.dsl.check.examples import DTYPES
 from topsc.dsl.check.spec import Parameter, Spec, TensorType
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics.promotion import DTYPE_NAMES
@@ -54,7 +55,7 @@ def arguments(spec: Spec, words: Mapping[str, str], dtype: DType, large: bool) -
             given.setdefault(variable, chosen)
     _add_implied_sizes(spec, given)
     try:
-        found = spec.example_arguments(given, dtype, large)
+        found = spec.example_arguments(given | {DTYPES: dtypes}, dtype, large)
         found |= {name: _retyped(found[name], chosen) for name, chosen in dtypes.items()}
         values = spec.bind(found).values
     except ShapeError as error:
