@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Place, Predicate, Probe, Var, index_of
 from topsc.codegen.lower.pieces import volume
+from topsc.codegen.lower.scalars import Apply, Load
 from topsc.dsl.ir.graph import Node
-from topsc.dsl.symbolic.sizes import Atom, Size, Values
+from topsc.dsl.symbolic.sizes import Atom, Size, Values, minimum, product
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,8 +30,18 @@ def _without_probes(access: Visit, tensor: Node) -> Visit:
     probed = [any(isinstance(term, Probe) or term.value.probes for term in index.lookups) for index in access.place]
     if not any(probed):
         return access
-    whole = (index_of(Var(f"probe{axis}", extent)) for axis, extent in enumerate(tensor.shape))
+    extents = map(_most_named, access.place, tensor.shape)
+    whole = (index_of(Var(f"probe{axis}", extent)) for axis, extent in enumerate(extents))
     return Visit(tuple(new if hit else old for hit, old, new in zip(probed, access.place, whole, strict=True)), ())
+
+
+def _most_named(index: Index, extent: Size) -> Size:
+    """An index that is loaded, as an embedding bag's is, names no more elements than its tensor has."""
+    term, *others = index.terms or [None]
+    value = term.value if isinstance(term, Lookup) and not isinstance(term, Probe) and not others else None
+    if isinstance(value, Apply) and value.op == "convert":
+        value = value.args[0]
+    return minimum(extent, product(value.tensor.shape)) if isinstance(value, Load) else extent
 
 
 class Census:

@@ -6,7 +6,7 @@ from functools import partial
 
 from topsc.dsl.builtins.table import Operand, builtin
 from topsc.dsl.ir import algebra
-from topsc.dsl.ir.graph import Node, Put, Scatter, Take, with_extent
+from topsc.dsl.ir.graph import Node, Put, Scatter, Take, TopK, with_extent
 from topsc.dsl.semantics import equating, lookups, nodes, operators
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.values import Mistake
@@ -61,6 +61,7 @@ def take_along(
     along = context.axis(axis, x)
     shape = _shape_off_axis(context, "take_along", x, index, along)
     x, index = (_widened(context, node, shape, along) for node in (x, lookups.as_index(context, index)))
+    unique |= isinstance(index, TopK) and index.axis == along
     if fill is None:
         return Take(x, index, along, False, unique)
     named = lookups.in_range(index, x, along)

@@ -172,3 +172,19 @@ def test_no_index_or_offset_is_read_on_the_host():
     x, at = torch.empty(9, 3, device="meta"), torch.empty(4, dtype=torch.long, device="meta")
     results = op("x: [N, D], at: i64[B + 1], mut c: [N, D]", body)(x, at, x.clone())
     assert [tuple(y.shape) for y in results] == [(18, 3), (3, 4, 3), (3, 3), (9, 2)]
+
+
+def test_a_router_that_ranks_by_other_scores_takes_one_launch_for_each_pass(each_backend):
+    router = op("x: [T, E], bias: [E]", "s = sigmoid(x); return take_along(s, topk(s + bias, 3)[1], 1)")
+    x, bias = leaf(40, 16), torch.randn(16)
+    agree(router, lambda x, bias: x.sigmoid().gather(1, (x.sigmoid() + bias).topk(3).indices), x, bias)
+    report = router.inspect(x, bias)
+    assert len(report.forward) == len(report.backward) == 1
+
+
+def test_an_embedding_bag_reads_only_the_rows_that_it_names(each_backend):
+    bag, at = op("w: [V, D], i: i64[N], at: i64[B + 1]", "return segment_sum(take(w, i), at)"), ints(0, 3, 3, 10)
+    w, i = leaf(500, 64), torch.randperm(500)[:10]
+    agree(bag, lambda w, i, at: torch.nn.functional.embedding_bag(i, w, at[:-1], mode="sum"), w, i, at)
+    (launch,) = bag.inspect(w, i, at).forward
+    assert launch.bytes_read == 10 * 64 * 4 + i.nbytes + at.nbytes
