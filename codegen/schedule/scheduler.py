@@ -83,7 +83,7 @@ class _Scheduler:
         self.updated: dict[Node, Input] = {}
         self.distinct = updates.distinct_indices(graph)
         self.available: set[Node] = set(graph.inputs)
-        self.reused = broadcast_back(nodes) | stored
+        self.reused = broadcast_back(nodes) | stored | uncut
         for node, buffer in zip(graph.inputs, inputs, strict=True):
             memory.views[node] = whole(buffer)
             self.names.add(buffer.name)

@@ -108,9 +108,12 @@ def test_topk_gives_the_largest_first_and_the_lowest_index_on_a_tie(dtype, lengt
     torch.testing.assert_close((values, indices), tuple(t[:, :count] for t in want), rtol=0, atol=0, equal_nan=True)
 
 
-def test_topk_of_a_row_that_no_tile_holds(interpreted):
-    with shrunk(row=64, tile=64):
-        agree(op("x: [N, D]", "return topk(x, 5, axis=0)"), lambda x: tuple(x.topk(5, 0)), leaf(1000, 2))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("count", [1, 5])
+def test_topk_of_a_row_that_no_tile_holds(count, dtype, interpreted):
+    with shrunk(row=16, tile=32):
+        top = op("x: [N, D]", f"return topk(x, {count}, axis=0)")
+        agree(top, lambda x: tuple(x.topk(count, 0)), leaf(200, 6, dtype=dtype))
 
 
 @pytest.mark.parametrize(
