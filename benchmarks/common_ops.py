@@ -96,7 +96,7 @@ _add(
     "capped_softmax",
     "capped_softmax",
     capped_softmax,
-    lambda t, s, k: dict(scores=20 * t(2, 16 if s == k else 2, s, k), keep=t(2, k) > -2),
+    lambda t, s, k: dict(scores=20 * t(2, 16 if s == k else 2, s, max(s, k)), keep=t(2, max(s, k)) > -2),
     *(2048, 2048),
     reads=3,
 )
