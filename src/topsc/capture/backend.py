@@ -52,7 +52,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     if any(tensor.requires_grad for tensor in examples(module.graph.nodes)):
         # Newest first, a checkpoint might be recomputed by a later graph, which saves other tensors.
         _frames._set_lru_cache(False)
-    restore_checkpoints(builder.graph, module)
+    restore_checkpoints(builder.graph, module, lambda body: compile_graph(body, (), **settings))
     run, roles = fx.GraphModule(module, builder.graph, "Fused").forward, builder.roles
     if modes.has_switches(module.graph):
         run = modes.restoring(run)

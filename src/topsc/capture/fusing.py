@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import explanation
+from topsc.capture import explanation, tracing
+from topsc.capture.as_eager import fusing_with
+from topsc.capture.blocks import blocks
 from topsc.capture.explanation import Explanation, Observer
-from topsc.capture.tracing import traced
 from topsc.capture.wrappers import knows_itself, rewrapped
 
 Target = TypeVar("Target")
 
+_entered = WeakIdKeyDictionary()
+"""The modules whose blocks have entries of their own, each with its `dropout` setting."""
 
-def fuse(target: Target) -> Target:
+
+def fuse(target: Target, *, dropout: bool = False) -> Target:
     """Runs the parts of a function, an `nn.Module` class or a module that the language covers as fused ops.
 
     A class or a module is changed in place, and returned. Everything else in it stays with PyTorch, and
-    `topsc.explain` tells which is which.
+    `topsc.explain` tells which is which. With `dropout`, dropout and drop-path are fused too, and draw other bits than
+    eager's. An optimizer is also changed in place, so that its step takes a launch or two.
     """
     subject: Any = target
+    if not isinstance(dropout, bool):
+        raise TypeError(f"topsc.fuse's dropout must be True or False, not {dropout!r}")
     if isinstance(subject, type) and issubclass(subject, nn.Module):
-        if not hasattr(vars(subject).get("forward"), "_topsc_unfused"):
-            subject.forward = _fused_forward(subject.forward, replaces=True)  # type: ignore[method-assign]
+        if not _serves(vars(subject).get("forward"), dropout):
+            subject.forward = _fused_forward(subject.forward, dropout, replaces=True)  # type: ignore[method-assign]
         return target
     if isinstance(subject, nn.Module):
-        if not isinstance(vars(subject).get("forward"), FusedForward):
-            subject.forward = FusedForward(subject, vars(subject).get("forward"))  # type: ignore[method-assign]
+        own = vars(subject).get("forward")
+        if isinstance(own, FusedForward):
+            own, dropout = own.made_from[1], dropout or own.dropout
+        subject.forward = FusedForward(subject, own, dropout)  # type: ignore[method-assign]
+        _enter_blocks(subject, dropout)
         return target
     if isinstance(subject, type) or not callable(subject):
         kind = f"the class {subject.__name__}" if isinstance(subject, type) else f"a {type(subject).__name__}"
         raise TypeError(f"topsc.fuse takes a function, an nn.Module class or a module, not {kind}")
-    return _fused(subject)  # type: ignore[return-value]
+    return _fused(subject, dropout)  # type: ignore[return-value]
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -47,52 +59,89 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"topsc.explain takes a function or a module and then its arguments, not {function!r}")
     forward = function.forward if isinstance(function, nn.Module) else function
-    is_fused = isinstance(forward, FusedForward) or hasattr(forward, "_topsc_unfused")
+    is_fused = isinstance(forward, FusedForward) or _serves(forward, False)
+    lending = (
+        _blocks_entered(function) if isinstance(function, nn.Module) and not is_fused else contextlib.nullcontext()
+    )
     observer = Observer()
     token = explanation.observer.set(observer)
     try:
-        with observer:
-            (function if is_fused else traced(function))(*args, **kwargs)
+        with lending, observer:
+            (function if is_fused else tracing.traced(function, False))(*args, **kwargs)
     finally:
         explanation.observer.reset(token)
     return observer.explanation
 
 
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = traced(function)
+def _serves(function: Any, dropout: bool) -> bool:
+    """Whether it is fused, or wraps what is, and with dropout if that is wanted."""
+    return getattr(function, "_topsc_dropout", -1) >= dropout
 
+
+@tracing.doorway
+def _is_inlined(dropout: bool, apart: bool) -> bool:
+    """Whether a compiler is tracing the caller, and is to see the plain code."""
+    if not torch.compiler.is_compiling():
+        return False
+    outer = fusing_with()
+    return outer is None or (outer >= dropout and not (apart and torch.is_grad_enabled()))
+
+
+@torch.compiler.disable
+def _untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _fused(function: Callable[..., Any], dropout: bool, is_method: bool = False) -> Callable[..., Any]:
+    compiled = tracing.traced(function, dropout)
+
+    @tracing.doorway
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return (function if torch.compiler.is_compiling() else compiled)(*args, **kwargs)
+        if _is_inlined(dropout, False):
+            return function(*args, **kwargs)
+        return _untraced(enter, *args, **kwargs)
 
-    fused._topsc_unfused = function  # type: ignore[attr-defined]
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        if is_method and args and isinstance(args[0], nn.Module) and _entered.get(args[0], -1) < dropout:
+            _enter_blocks(args[0], dropout)
+        return compiled(*args, **kwargs)
+
+    fused._topsc_dropout = dropout  # type: ignore[attr-defined]
     return fused
 
 
-def _fused_forward(forward: Callable[..., Any], replaces: bool) -> Callable[..., Any]:
+def _fused_forward(forward: Callable[..., Any], dropout: bool, replaces: bool) -> Callable[..., Any]:
     """With `replaces`, the result is to take the place of `forward` in its class.
 
     A wrapper that refers to itself can tell whether it is still the class's `forward`, and some do their work, such as
     checkpointing, only then. So it stays outermost, and what it wraps is fused.
     """
     if not knows_itself(forward):
-        return _fused(forward)
-    wrapper: Any = rewrapped(forward, _fused, replaces)
-    wrapper._topsc_unfused = forward
+        return _fused(forward, dropout, is_method=True)
+    wrapper: Any = rewrapped(forward, lambda inner: _fused(inner, dropout, is_method=True), replaces)
+    wrapper._topsc_dropout = dropout
     return wrapper
 
 
 @functools.cache
-def _fused_method(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Shared by all modules of a class, so that equal layers share their graphs."""
-    fused = forward if hasattr(forward, "_topsc_unfused") else _fused_forward(forward, replaces=False)
+def _shared_forward(forward: Callable[..., Any], dropout: bool) -> Callable[..., Any]:
+    """For all modules of a class, so that equal layers share their graphs."""
+    return forward if _serves(forward, dropout) else _fused_forward(forward, dropout, replaces=False)
 
+
+@functools.cache
+def _fused_method(forward: Callable[..., Any], dropout: bool, apart: bool) -> Callable[..., Any]:
+    @tracing.doorway
     @functools.wraps(forward)
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        current = type(module).forward  # FSDP, for one, gives a module another class
-        if torch.compiler.is_compiling():
-            return current(module, *args, **kwargs)
-        return (fused if current is forward else _fused_method(current))(module, *args, **kwargs)
+        if _is_inlined(dropout, apart):
+            return type(module).forward(module, *args, **kwargs)
+        return _untraced(enter, module, *args, **kwargs)
+
+    def enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # FSDP, for one, gives a module another class.
+        return _shared_forward(type(module).forward, dropout)(module, *args, **kwargs)
 
     return method
 
@@ -100,22 +149,66 @@ def _fused_method(forward: Callable[..., Any]) -> Callable[..., Any]:
 class FusedForward(functools.partial[Any]):
     """One module's `forward`. A copy, a replica or a pickle of the module gets one that is bound to the copy.
 
-    Users' pickles name this class and hold its two arguments, so neither may change.
+    Users' pickles name this class and hold its first two or three arguments, so none of those may change.
     """
 
     made_from: tuple[nn.Module, Callable[..., Any] | None]
+    dropout: bool
+    apart: bool
+    is_lent: bool
 
-    def __new__(cls, module: nn.Module, own: Callable[..., Any] | None) -> FusedForward:
-        """`own` is a `forward` that was set on the module itself, which shallow copies share, fused or not."""
-        bound = (_fused_method(type(module).forward), module) if own is None else (_fused(own),)
-        self = super().__new__(cls, *bound)
-        self.made_from, self.__doc__ = (module, own), self.func.__doc__
+    def __new__(
+        cls,
+        module: nn.Module,
+        own: Callable[..., Any] | None,
+        dropout: bool = False,
+        apart: bool = False,
+        is_lent: bool = False,
+    ) -> FusedForward:
+        """`own` is a `forward` that was set on the module itself, which shallow copies share, fused or not.
+
+        With gradients on, a block that stands `apart` is not traced with its caller. The entry `is_lent` if the module
+        has it only as a block of a fused model, and then no copy or pickle takes it along.
+        """
         if own is None:
+            self = super().__new__(cls, _fused_method(type(module).forward, dropout, apart), module)
             _follow_copies(module)
+        else:
+            self = super().__new__(cls, _fused(own, dropout))
+        self.made_from, self.__doc__ = (module, own), self.func.__doc__
+        self.dropout, self.apart, self.is_lent = dropout, apart, is_lent
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FusedForward, self.made_from
+        return FusedForward, (*self.made_from, *[True] * self.dropout)
+
+
+def _enter_blocks(model: nn.Module, dropout: bool) -> None:
+    """Gives each block an entry, which fuses it wherever it is called from code that is not traced.
+
+    That is so in a loop with a graph break, and in a checkpoint, both at first and when it recomputes.
+    """
+    _entered[model] = dropout
+    for block, apart in blocks(model):
+        _entered[block] = True
+        if (old := vars(block).get("forward")) is None:
+            vars(block)["forward"] = FusedForward(block, None, dropout, apart, is_lent=True)
+        elif _runs(old, block):
+            vars(block)["forward"] = FusedForward(block, None, dropout or old.dropout, apart, old.is_lent)
+
+
+@contextlib.contextmanager
+def _blocks_entered(model: nn.Module) -> Iterator[None]:
+    plain = [block for block, _ in blocks(model) if "forward" not in vars(block)]
+    _enter_blocks(model, False)
+    try:
+        yield
+    finally:
+        _entered.pop(model, None)
+        for block in plain:
+            _entered.pop(block, None)
+            for name in ("forward", *_COPIERS):
+                vars(block).pop(name, None)
 
 
 def _follow_copies(module: nn.Module) -> None:
@@ -133,13 +226,13 @@ def _follow_copies(module: nn.Module) -> None:
         kind.__copy__ = rebinding
 
 
-def _runs(forward: Any, module: nn.Module) -> bool:
+def _runs(forward: Any, module: nn.Module) -> TypeGuard[FusedForward]:
     return isinstance(forward, FusedForward) and forward.made_from[0] is module and forward.made_from[1] is None
 
 
 def _rebound(copy: nn.Module, original: nn.Module) -> nn.Module:
-    if _runs(vars(copy).get("forward"), original):
-        vars(copy)["forward"] = FusedForward(copy, None)
+    if _runs(old := vars(copy).get("forward"), original):
+        vars(copy)["forward"] = FusedForward(copy, None, old.dropout, old.apart, old.is_lent)
     elif _COPIERS.keys() <= vars(copy).keys():
         _follow_copies(copy)
     return copy
@@ -154,17 +247,16 @@ def _reduced(module: nn.Module, protocol: int) -> Any:
     match recipe:
         case (make, arguments, dict(state), *rest):
             state = {name: value for name, value in state.items() if name not in _COPIERS}
-            if _runs(state.get("forward"), module):
-                del state["forward"]
-                make, arguments = _made_fused, (make, arguments)
+            if _runs(state.get("forward"), module) and not (old := state.pop("forward")).is_lent:
+                make, arguments = _made_fused, (make, arguments, *[True] * old.dropout)
             return make, arguments, state, *rest
     return recipe
 
 
-def _made_fused(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
-    """A module that is yet to get its state. Users' pickles name this function and hold its two arguments."""
+def _made_fused(make: Callable[..., nn.Module], arguments: tuple[Any, ...], dropout: bool = False) -> nn.Module:
+    """A module that is yet to get its state. Users' pickles name this function and hold its arguments."""
     module = make(*arguments)
-    vars(module)["forward"] = FusedForward(module, None)
+    vars(module)["forward"] = FusedForward(module, None, dropout)
     return module
 
 

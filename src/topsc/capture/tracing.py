@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._dynamo import convert_frame, decorators, eval_frame, trace_rules, utils
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo import convert_frame, decorators, eval_frame, exc, guards, trace_rules, utils
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy, GuardedCode, wrap_guarded_code
+from torch._guards import CompileId
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from topsc.capture import as_eager, loops
 from topsc.capture.backend import compile_graph
+from topsc.capture.blocks import blocks
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _GRAPHS = 64
 """For one function and module. Dynamo's own limit is 8, which training, evaluation, prefill and decoding pass."""
@@ -25,9 +32,19 @@ _GLOBAL_HOOKS = [
     getattr(nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
+_BACKENDS = {dropout: functools.partial(compile_graph, options={"dropout": dropout}) for dropout in (False, True)}
+"""Dynamo keeps graphs apart by their backends. None is shared with `torch.compile`, where code takes other branches."""
+
+_doorways: set[CodeType] = set()
 
 
-def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+def doorway(function: Function) -> Function:
+    """Marks a function that leads into fused code. No graph starts there, so each way in finds the same graphs."""
+    _doorways.add(function.__code__)
+    return function
+
+
+def traced(function: Callable[..., Any], dropout: bool) -> Callable[..., Any]:
     """`torch.compile(function, backend="topsc")`, with `_Tracer` between Dynamo and each frame."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -40,10 +57,10 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     scope = getattr(forward, "__globals__", globals())
     own = FunctionType(call.__code__.replace(co_name=name), scope, closure=call.__closure__)
     source = getattr(inspect.unwrap(forward), "__code__", own.__code__)
-    context: Any = torch._dynamo.optimize(compile_graph)
+    context: Any = torch._dynamo.optimize(_BACKENDS[dropout])
     is_on = hasattr(context, "callback")
     if is_on:
-        context.callback = _Tracer(context.callback, own.__code__, source)
+        context.callback = _Tracer(context.callback, own.__code__, source, dropout)
     compiled = context(own)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -57,12 +74,14 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Tracer:
     """Dynamo calls this with each frame that has no graph for its arguments, so a warm call never comes here."""
 
-    def __init__(self, convert: Callable[..., Any], root: CodeType, source: CodeType) -> None:
+    def __init__(self, convert: Callable[..., Any], root: CodeType, source: CodeType, dropout: bool) -> None:
         self._torchdynamo_orig_backend = convert  # by this name Dynamo finds the backend that its graphs belong to
-        self._root, self._source = root, source
+        self._root, self._source, self._dropout = root, source, dropout
 
     def __call__(self, frame: Any, cache_entry: Any, state: dict[str, Any]) -> Any:
         code, caller = frame.f_code, sys._getframe().f_back
+        if code in _doorways:
+            return ConvertFrameReturn(apply_to_code=False)
         # Dynamo looks for this wrapper just above its own frames, where this one would hide it.
         if caller is not None and caller.f_code is decorators._nonrecursive_disable_wrapper_code:
             return ConvertFrameReturn(apply_to_code=False)
@@ -73,6 +92,13 @@ class _Tracer:
                 cause = "Dynamo is turned off" if _config.disable else "Dynamo does not trace under a TorchDispatchMode"
                 self._warn(code, f"is not fused by topsc: {cause}")
             return ConvertFrameReturn(apply_to_code=False)  # Dynamo's own answer may hold for all later calls
+        if as_eager.is_capturing_a_cuda_graph():
+            self._warn(code, "is not fused by topsc in this CUDA graph: no call before the capture went the same way")
+            return ConvertFrameReturn(apply_to_code=False)
+        if _has_work(code) and (moved := loops.outlined(code)) is not None:
+            return wrap_guarded_code(
+                GuardedCode(moved, guards.GuardManagerWrapper(), CompileId(frame_id=None, frame_compile_id=None))
+            )
         with convert_frame.compile_lock:
             return self._within_limit(frame, cache_entry, state, self._owner(caller))
 
@@ -89,11 +115,11 @@ class _Tracer:
         counts = state.setdefault("topsc.graphs", WeakIdKeyDictionary())
         count, limit = counts.get(owner, 0), max(_GRAPHS, _config.recompile_limit)
         if count < limit:
-            result = self._convert(frame, cache_entry, state, sys.maxsize)
+            result = self._convert(frame, cache_entry, state, owner, sys.maxsize)
             counts[owner] = count + (result.guarded_code is not None)
             return result
         if _config.fail_on_recompile_limit_hit:
-            return self._convert(frame, cache_entry, state, 0)
+            return self._convert(frame, cache_entry, state, owner, 0)
         self._warn(
             frame.f_code,
             f"has reached topsc.fuse's limit of {limit} graphs, so calls that fit none of them are not fused\n"
@@ -101,26 +127,42 @@ class _Tracer:
         )
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY), apply_to_code=False)
 
-    def _convert(self, frame: Any, cache_entry: Any, state: dict[str, Any], limit: int) -> Any:
+    def _convert(self, frame: Any, cache_entry: Any, state: dict[str, Any], owner: object, limit: int) -> Any:
         hooks, failures, breaks = _hooks_in_force(), _failures(), _breaks()
         if hooks in state.setdefault("topsc.skipped", set()):
             return ConvertFrameReturn(apply_to_code=False)
         # By default, Dynamo would never run a hook that is added to a submodule after the first call.
-        with _config.patch(recompile_limit=limit, accumulated_recompile_limit=limit, skip_nnmodule_hook_guards=False):
-            result = self._torchdynamo_orig_backend(frame, cache_entry, state)
+        patched = _config.patch(
+            recompile_limit=limit, accumulated_recompile_limit=limit, skip_nnmodule_hook_guards=False
+        )
+        with patched, as_eager.converting(self._dropout) as conversion:
+            try:
+                result = self._torchdynamo_orig_backend(frame, cache_entry, state)
+            except (exc.TorchRuntimeError, exc.InternalTorchDynamoError, exc.UncapturedHigherOrderOpError):
+                if not conversion.was_asked:
+                    raise
+                result = ConvertFrameReturn()  # its authors never meant that branch to be traced
         failed = _failures() > failures
         if result.guarded_code is not None:
             # Dynamo calls a submodule's `forward` directly while there are no global hooks, and puts no guard on that.
-            guards = result.guarded_code.guard_manager.root
-            guards.add_lambda_guard(lambda _: _hooks_in_force() == hooks, ["the global module hooks changed"], None)
+            conversion.guards["the global module hooks changed"] = lambda _: _hooks_in_force() == hooks
+            for failure, test in conversion.guards.items():
+                result.guarded_code.guard_manager.root.add_lambda_guard(test, [failure], None)
         elif failed and any(hooks):  # they may be the cause, so Dynamo must not give up for good
             state["topsc.skipped"].add(hooks)
             result = ConvertFrameReturn(apply_to_code=False)
         if frame.f_code is self._root:
             # Dynamo follows a call into PyTorch's own code, such as `nn.Sequential`, but never starts or resumes there.
-            stops = (failed or _breaks() > breaks) and trace_rules.check(self._source)
+            stops = (failed or _breaks() > breaks) and trace_rules.check(self._source) and not _has_blocks(owner)
         else:
-            stops = failed and _has_work(frame.f_code)
+            given = list(frame.f_locals.values())
+            has_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves(given))
+            stops = (
+                failed
+                and has_tensors
+                and _has_work(loops.origin(frame.f_code))
+                and not _has_blocks(frame.f_locals.get("self"))
+            )
         if stops:
             self._warn(
                 frame.f_code,
@@ -130,6 +172,7 @@ class _Tracer:
         return result
 
     def _warn(self, code: CodeType, message: str) -> None:
+        code = loops.origin(code)
         _warn(code.co_name, self._source if code is self._root else code, message)
 
 
@@ -151,6 +194,11 @@ def _has_work(code: CodeType) -> bool:
     """Dynamo starts no graph in a generator, and a decorator's wrapper only passes its arguments on."""
     passes_on = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS and code.co_argcount <= 1
     return not (passes_on or code.co_flags & inspect.CO_GENERATOR)
+
+
+def _has_blocks(module: object) -> bool:
+    """Each block has an entry of its own, so little is lost with the loop that calls them."""
+    return isinstance(module, nn.Module) and any(blocks(module))
 
 
 def _breaks() -> int:
