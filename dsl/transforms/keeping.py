@@ -27,10 +27,14 @@ _COSTS: dict[Fate, int] = {"kept": 1, "private": 256, "volatile": 260}
 
 @dataclass(frozen=True)
 class Fates:
-    """One for each input of a graph, and one for each output."""
+    """One for each input of a graph, and one for each result that is stored.
+
+    Any further results are views. `views` has what each is a view of, by place among the inputs and then the results.
+    """
 
     inputs: tuple[Fate, ...]
     outputs: tuple[Fate, ...]
+    views: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,9 @@ class Differentiable:
     def __init__(self, job: Job, tensors: Tensors, wanted: tuple[bool, ...], fates: Fates | None) -> None:
         self.job, self.count = job, len(job.program.graph.outputs)
         self.derivation = differentiate(job, wanted, fates=fates)
-        self.prepared = destinations.prepare(job.of(self.derivation.forward), tensors)
+        handouts = self.derivation.handouts
+        self.stored = destinations.prepare(job.of(handouts.stored), tensors)
+        self.prepared = handouts.around(self.stored, job.values)
         self.apply = _named_apply(job.program.graph.name)
         self.backward: CallCache[tuple[Stage, Prepared, list[int]]] = CallCache(_LAYOUTS)
 
@@ -68,7 +70,7 @@ class Differentiable:
         tensors = in_memory(stage.program.graph.name, stage.program.given, given)
         job.check(tensors)
         run = prepare(job, tensors)
-        prepared = run.prepared if isinstance(run, Differentiable) else run
+        prepared = run.stored if isinstance(run, Differentiable) else run
         assert isinstance(prepared, PreparedCall)
         prepared.hand_on_gradients()
         if tensors is not given:
@@ -95,7 +97,8 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.op.gradients(ctx, ctx.saved_tensors + cotangents, ctx.floats)
+        saved = ctx.saved_tensors if ctx.op.derivation.kept else ()  # with nothing saved, it can run again
+        return None, None, *ctx.op.gradients(ctx, saved + cotangents, ctx.floats)
 
 
 @functools.lru_cache(maxsize=1024)

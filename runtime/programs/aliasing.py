@@ -7,7 +7,7 @@ these views are made by slicing and reshaping, which mean the same for any strid
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -34,7 +34,7 @@ class Parted:
             if place < len(inputs) and not moves and not self.are_gradients:
                 tensor = tensor.view_as(tensor)
             for move in moves:
-                tensor = _moved(tensor, move, values)
+                tensor = mover(move, values)(tensor)
             results.append(tensor)
         return self._kept_apart(results) if self.are_gradients else results
 
@@ -99,16 +99,18 @@ def _is_view(node: Node, output: Output) -> bool:
     return isinstance(node, Permute | Reshape) or (isinstance(node, Broadcast) and output.alias == "must")
 
 
-def _moved(tensor: Tensor, node: Node, values: Values) -> Tensor:
+def mover(node: Node, values: Values) -> Callable[[Tensor], Tensor]:
     shape = [size.evaluate(values) for size in node.shape]
     match node:
-        case Slice(_, axis, start, _, step) if step == 1:
-            return tensor.narrow(axis, start.evaluate(values), shape[axis])
         case Slice(_, axis, start, _, step):
-            stepped = tensor[(slice(None),) * axis + (slice(start.evaluate(values), None, step.evaluate(values)),)]
-            return stepped.narrow(axis, 0, shape[axis])
+            first, stride = start.evaluate(values), step.evaluate(values)
+            if step == 1:
+                return lambda tensor: tensor.narrow(axis, first, shape[axis])
+            return lambda tensor: tensor[(slice(None),) * axis + (slice(first, None, stride),)].narrow(
+                axis, 0, shape[axis]
+            )
         case Permute(_, axes):
-            return tensor.permute(axes)
+            return lambda tensor: tensor.permute(axes)
         case Broadcast():
-            return tensor.expand(shape)
-    return tensor.reshape(shape)
+            return lambda tensor: tensor.expand(shape)
+    return lambda tensor: tensor.reshape(shape)

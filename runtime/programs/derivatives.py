@@ -19,6 +19,7 @@ from topsc.dsl.transforms.saving import Training, plan_saving
 from topsc.dsl.transforms.sharding import Sharding, shard
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
+from topsc.runtime.programs.handouts import handouts
 from topsc.runtime.programs.programs import Guarded, Job, Program, is_layout
 
 Mask = tuple[bool, ...]
@@ -67,6 +68,7 @@ class Derivation:
         if len(self._training.forward.outputs) > own:
             self.forward = Program(self._training.forward, (*self.recipe, ("forward",)))
             self.forward.derivation = self
+        self.handouts = handouts(self.forward, program.written, fates)
         self.kept = [source.index + len(graph.inputs) * (source.kind == "output") for source in self._training.needs]
         live: set[Node] = {node for node, want in zip(graph.inputs, wanted, strict=True) if want}
         for node in topological(self._results):

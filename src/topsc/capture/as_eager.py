@@ -8,6 +8,7 @@ and what they then do that Dynamo cannot trace is a graph break.
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -34,6 +35,7 @@ _STREAM_QUESTIONS = [
     for device in (torch.cuda, torch.xpu)
     if hasattr(device, "is_current_stream_capturing")
 ]
+_ITEM_LOG = logging.getLogger("torch._dynamo.variables.tensor")  # it prints a page about a break at `item()`
 _INSIDERS = ("torch", "topsc")
 """They are told the truth, since they ask in order to be traced to the same effect."""
 
@@ -80,7 +82,12 @@ def converting(dropout: bool) -> Iterator[Conversion]:
 
     truthful = {question: handlers[question] for question in _QUESTIONS if question in handlers}
     answers = dict.fromkeys(truthful, is_compiling) | dict.fromkeys(_STREAM_QUESTIONS, is_capturing)
+
+    def is_the_users_concern(record: logging.LogRecord) -> bool:
+        return not conversion.was_asked
+
     _current.append(conversion)
+    _ITEM_LOG.addFilter(is_the_users_concern)
     try:
         with (
             _patched(handlers, answers),
@@ -92,6 +99,7 @@ def converting(dropout: bool) -> Iterator[Conversion]:
         ):
             yield conversion
     finally:
+        _ITEM_LOG.removeFilter(is_the_users_concern)
         _current.remove(conversion)
 
 

@@ -20,7 +20,7 @@ def blocks(module: nn.Module, may_part: bool = True) -> Iterator[tuple[nn.Module
     within them are not.
     """
     children = list(module.children())
-    kinds: Counter[Hashable] = Counter()
+    kinds: Counter[type] = Counter()
     if isinstance(module, _CONTAINERS):
         kinds.update(type(child) for child in children if _is_block(child))
     repeated = [child for child in children if kinds[type(child)] > 1]

@@ -40,7 +40,8 @@ def fuse(target: Target, *, dropout: bool = False) -> Target:
     if isinstance(subject, nn.Module):
         own = vars(subject).get("forward")
         if isinstance(own, FusedForward):
-            own, dropout = own.made_from[1], dropout or own.dropout
+            dropout |= own.dropout
+            own = own.made_from[1]
         subject.forward = FusedForward(subject, own, dropout)  # type: ignore[method-assign]
         _enter_blocks(subject, dropout)
         return target

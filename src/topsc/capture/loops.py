@@ -62,7 +62,7 @@ def origin(code: CodeType) -> CodeType:
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         return False
-    return min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+    return (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
 
 
 def _compiled(module: ast.Module, like: CodeType) -> CodeType | None:
@@ -97,7 +97,7 @@ def _can_move(node: ast.AST) -> bool:
 
 
 def _outline(function: Any, code: CodeType) -> None:
-    """The function then only calls a copy of itself, since Dynamo does not trace the code that stands in for a frame."""
+    """The function then only calls a copy of itself, since Dynamo does not trace what stands in for a frame."""
     names = list(dict.fromkeys([*code.co_varnames, *code.co_cellvars]))
     given = function.args
     parameters = [
@@ -119,8 +119,8 @@ def _outline(function: Any, code: CodeType) -> None:
 
     listed = ", ".join(parameters)
     body, call = _parsed(f"def {_BODY}({listed}): pass\nreturn {_BODY}({listed})", function)
-    body.body = Mover().generic_visit(function).body
-    function.body = [body, call]
+    Mover().generic_visit(function)
+    body.body, function.body = function.body, [body, call]
 
 
 def _inner_locals(loop: Any) -> set[str]:

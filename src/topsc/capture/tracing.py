@@ -96,9 +96,8 @@ class _Tracer:
             self._warn(code, "is not fused by topsc in this CUDA graph: no call before the capture went the same way")
             return ConvertFrameReturn(apply_to_code=False)
         if _has_work(code) and (moved := loops.outlined(code)) is not None:
-            return wrap_guarded_code(
-                GuardedCode(moved, guards.GuardManagerWrapper(), CompileId(frame_id=None, frame_compile_id=None))
-            )
+            always: Any = guards.GuardManagerWrapper()
+            return wrap_guarded_code(GuardedCode(moved, always, CompileId(frame_id=None, frame_compile_id=None)))
         with convert_frame.compile_lock:
             return self._within_limit(frame, cache_entry, state, self._owner(caller))
 

@@ -197,9 +197,10 @@ def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | No
         return Inspection(arch, forward.launches(arch), [], 0, forward, None, spec, written)
 
     derivation = differentiate(job, wanted, fates=fates)
-    forward = _planned(job.of(derivation.forward), target)
+    forward = _planned(job.of(derivation.handouts.stored), target)
     with torch.no_grad():
-        results = PreparedCall(forward.plan, job.values, _META)(inputs, ())
+        allocate = derivation.handouts.around(PreparedCall(forward.plan, job.values, _META), job.values)
+        results = allocate(inputs, ())
     count = len(job.program.graph.outputs)
     silent = {*derivation.inert, *range(count, derivation.count)}
     cotangents = [None if index in silent else _like(results[index]) for index in range(derivation.count)]

@@ -9,7 +9,7 @@ It waits no longer once the tensors that it keeps alive outweigh eager's peak.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import fx
 
@@ -18,14 +18,30 @@ from topsc.capture.regions.holding import Holding
 from topsc.capture.trace.nodes import examples, watches_gradients
 from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
 
+Path = tuple[fx.Node, ...]
+"""A tensor, and then views, each of the one before."""
+
 
 @dataclass(frozen=True)
+class Handout:
+    """A region's own view of a tensor, which one reader gets in the place of the path's last node."""
+
+    path: Path
+    reader: Step
+
+
+@dataclass(eq=False)
 class RegionCut:
-    """One region. It computes `members`, reads through `views`, and stores `results`."""
+    """One region. It computes `members`, reads through `views`, and stores `results`.
+
+    As a hub it also gives `handouts`, and works out the gradients of the `biases` that matrix products have added.
+    """
 
     members: list[fx.Node]
     views: set[fx.Node]
     results: list[fx.Node]
+    handouts: list[Handout] = field(default_factory=list)
+    biases: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
     def read_for_gradients(self) -> set[fx.Node]:
         """The members and views to which its own backward pass sends gradients, out of autograd's sight."""
@@ -40,9 +56,12 @@ class RegionCut:
         return found
 
 
-def cut(roles: Mapping[fx.Node, Role]) -> list[fx.Node | RegionCut]:
+Step = fx.Node | RegionCut
+
+
+def cut(roles: Mapping[fx.Node, Role]) -> list[Step]:
     """Regions and single nodes, in the order in which they are to run."""
-    steps: list[fx.Node | RegionCut] = []
+    steps: list[Step] = []
     stretch: list[fx.Node] = []
     budget, holdings = Budget(), [Holding(list(roles), growth) for growth in (1, 1024)]
     for node, role in roles.items():
@@ -60,7 +79,7 @@ class _Stretch:
 
     def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holdings: list[Holding]) -> None:
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}
-        self.steps: list[fx.Node | RegionCut] = []
+        self.steps: list[Step] = []
         self.waiting: dict[fx.Node, None] = {}
 
         self.due: dict[fx.Node, int] = {}

@@ -42,10 +42,17 @@ def write(
     resolve: Callable[[Term], Term],
     ops: Sequence[str],
 ) -> Written:
-    """`resolve` looks through the leaves that lie inside the region. `ops` are ATen's names for the work in it."""
+    """`resolve` looks through the leaves that lie inside the region. `ops` are ATen's names for the work in it.
+
+    The results that have no order are the last, and are handed out as views.
+    """
     writer = _Writer(results, resolve)
-    returned = [writer.result(term, order) for term, order in zip(writer.results, orders, strict=True)]
+    returned = [writer.result(term, order) for term, order in zip(writer.results, orders, strict=False)]
     returned = [f"exact({text})" if is_exact else text for text, is_exact in zip(returned, exact, strict=True)]
+    if views := [writer.texts[term] for term in writer.results[len(orders) :]]:
+        last = "The last result is a view" if len(views) == 1 else f"The last {len(views)} results are views"
+        writer.lines.append(f"# {last}, through which the backward pass gets what each reader sends back.")
+    returned += views
     ending = f"return {', '.join(returned)}"
     if len(ending) + 4 > _WIDTH and len(returned) > 1:
         ending = f"return ({_listed(returned, 4)})"
@@ -69,7 +76,7 @@ def _listed(items: Sequence[str], indent: int) -> str:
 def _title(ops: Sequence[str]) -> str:
     words = list(dict.fromkeys(re.sub(r"native_|fused_|_legit.*|_nd$|_forward$", "", op).strip("_") for op in ops))
     notable = sorted(words, key=lambda word: word in _PLAIN_OPS)[:3]
-    return "_".join(word for word in words if word in notable)
+    return "_".join(word for word in words if word in notable) or "gather_gradients"
 
 
 class _Writer:
