@@ -13,6 +13,7 @@ from topsc.capture.building import Builder
 from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.trace import modes
 from topsc.capture.trace.nodes import examples, line_of, name_of
+from topsc.capture.trace.products import write_out_copies
 from topsc.capture.trace.roles import Kept
 from topsc.capture.trace.survey import survey
 from topsc.capture.trace.symbols import Numbers
@@ -30,6 +31,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     """
     numbers = Numbers(module.graph)
     numbers.answer_size_questions()
+    write_out_copies(module.graph, numbers)
     ending = getattr(module, "compile_subgraph_reason", None)
     graph_break = ending.reason if ending is not None and ending.graph_break else None
     refused: dict[fx.Node, str] = {}

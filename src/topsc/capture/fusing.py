@@ -9,6 +9,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
+from torch._dynamo import trace_rules
 from torch.utils.weak import WeakIdKeyDictionary
 
 from topsc.capture import explanation, tracing
@@ -192,6 +193,8 @@ def _enter_blocks(model: nn.Module, dropout: bool) -> None:
     _entered[model] = dropout
     for block, apart in blocks(model):
         _entered[block] = True
+        if not apart and trace_rules.is_callable_allowed(type(block)):
+            continue  # Dynamo takes such a class for an op, and cannot trace from an entry to its `forward`
         if (old := vars(block).get("forward")) is None:
             vars(block)["forward"] = FusedForward(block, None, dropout, apart, is_lent=True)
         elif _runs(old, block):

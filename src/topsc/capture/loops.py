@@ -12,6 +12,7 @@ import dis
 import inspect
 import linecache
 import re
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -40,7 +41,7 @@ def outlined(code: CodeType) -> CodeType | None:
     except (SyntaxError, ValueError):
         return None
     function = next((node for node in ast.walk(module) if _defines(node, code)), None)
-    if function is None or not any(map(_can_move, _in_scope(function))):
+    if function is None or not any(_outermost_loops(function)):
         return None
     if _compiled(module, code) != code or not set(code.co_names).isdisjoint(_SCOPE_BOUND):
         return None  # the file has changed, or an import hook rewrote it
@@ -89,26 +90,26 @@ def _in_scope(root: Any) -> Iterator[ast.AST]:
             yield from _in_scope(node)
 
 
-def _can_move(node: ast.AST) -> bool:
-    if not isinstance(node, ast.For):
-        return False
+def _can_move(node: ast.For) -> bool:
     stays = (ast.Return, ast.Global, ast.Nonlocal, ast.AnnAssign)
     return not (any(isinstance(part, stays) for part in ast.walk(node)) or _CLASS_BOUND.search(ast.unparse(node)))
 
 
 def _outline(function: Any, code: CodeType) -> None:
     """The function then only calls a copy of itself, since Dynamo does not trace what stands in for a frame."""
-    names = list(dict.fromkeys([*code.co_varnames, *code.co_cellvars]))
+    names = {*code.co_varnames, *code.co_cellvars} - _private(function)
     given = function.args
     parameters = [
         each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg) if each
     ]
     declared = [node for node in _in_scope(function) if isinstance(node, ast.Global | ast.Nonlocal)]
 
+    moving = set(_outermost_loops(function))
+
     class Mover(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> Any:
-            if not _can_move(node):
-                return node if isinstance(node, (*_SCOPES, ast.For, ast.While)) else self.generic_visit(node)
+            if node not in moving:
+                return self.generic_visit(node)
             assigned = _inner_locals(node).intersection(names)
             # An annotation makes a name the function's own, and assigns nothing.
             owned = "".join(f"{name}: ...\n" for name in sorted(assigned))
@@ -121,6 +122,33 @@ def _outline(function: Any, code: CodeType) -> None:
     body, call = _parsed(f"def {_BODY}({listed}): pass\nreturn {_BODY}({listed})", function)
     Mover().generic_visit(function)
     body.body, function.body = function.body, [body, call]
+
+
+def _private(function: Any) -> set[str]:
+    """The names that no loop need share: those of one loop alone, and those that are only ever loops' targets.
+
+    Dynamo may refuse a function that shares a variable which has no value yet.
+    """
+    everywhere, as_targets, private = _words(function), Counter[str](), set()
+    for loop in _outermost_loops(function):
+        private |= {name for name, count in _words(loop).items() if count == everywhere[name]}
+        bound = {
+            part.id for part in ast.walk(loop.target) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+        }
+        as_targets.update({name: count for name, count in _words(loop.target, *loop.body).items() if name in bound})
+    return private | {name for name, count in as_targets.items() if count == everywhere[name]}
+
+
+def _outermost_loops(root: ast.AST) -> Iterator[ast.For]:
+    for node in ast.iter_child_nodes(root):
+        if isinstance(node, ast.For):
+            yield from [node] * _can_move(node)
+        elif not isinstance(node, (*_SCOPES, ast.While)):
+            yield from _outermost_loops(node)
+
+
+def _words(*nodes: ast.AST) -> Counter[str]:
+    return Counter(word for node in nodes for word in re.findall(r"\w+", ast.unparse(node)))
 
 
 def _inner_locals(loop: Any) -> set[str]:
