@@ -44,8 +44,9 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     ending = getattr(module, "compile_subgraph_reason", None)
     graph_break = ending.reason if ending is not None and ending.graph_break else None
     refused: dict[fx.Node, str] = {}
+    dropout = bool((settings.get("options") or {}).get("dropout"))
     while True:
-        builder = _Builder(survey(module.graph, refused), numbers, graph_break is not None)
+        builder = _Builder(survey(module.graph, refused, dropout), numbers, graph_break is not None)
         if not builder.refused:
             break
         refused |= builder.refused

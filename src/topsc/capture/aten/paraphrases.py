@@ -17,7 +17,9 @@ from topsc.runtime.host.private import hint
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    """With nothing to drop it returns its input. Traced, it would seem to copy it."""
+    """With nothing to drop it returns its input. Traced, it would seem to copy it, and to draw where all is dropped."""
+    if training and p == 1 and not inplace:
+        return input * torch.zeros((), dtype=input.dtype, device=input.device)
     return input if not training or p == 0 else None
 
 

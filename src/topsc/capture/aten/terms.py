@@ -120,6 +120,11 @@ class Arange(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Uniform(Term):
+    """Numbers in [0, 1). Its one operand is the seed."""
+
+
+@dataclass(frozen=True, eq=False)
 class Full(Term):
     """Its one operand is the value."""
 

@@ -74,6 +74,9 @@ def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> TermPhras
     shape = tuple(map(unknowns.borrowed, term.shape))
     if isinstance(term, terms.Arange):
         return TermPhrase(shape, "arange({s[0]})", "positions", shape)
+    if isinstance(term, terms.Uniform):
+        counter = f"reshape(arange({{s[{len(shape)}]}}), {_places(shape)})"
+        return TermPhrase(shape, f"uniform({{0}}, {counter})", "drawn", (*shape, product(shape)))
     return TermPhrase(shape, f"full({_places(shape)}, {{0}}, {spelling(term.dtype)})", "filled", shape)
 
 

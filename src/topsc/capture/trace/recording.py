@@ -7,6 +7,7 @@ whether this `reshape`, `to` or `contiguous` is a view or a copy.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from topsc.capture.aten import elementwise, movement, reductions  # noqa: F401 (three of them fill the table)
+from topsc.capture.aten.draws import DRAWS
 from topsc.capture.aten.extents import constant, depends_on_data, is_same
 from topsc.capture.aten.paraphrases import PARAPHRASES
 from topsc.capture.aten.rules import DECOMPOSED, RULES, AtenRule
-from topsc.capture.aten.terms import Inexpressible, Leaf, Term, cast, spelling, stored
+from topsc.capture.aten.terms import Full, Inexpressible, Leaf, Term, cast, spelling, stored
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import call, storage, tensors_in
 from topsc.capture.trace.roles import Work
+from topsc.capture.trace.seeds import Seeded
 
 _FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
 _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
@@ -74,7 +77,8 @@ def record(node: fx.Node, values: dict[fx.Node, Any], fake_mode: Any) -> Recordi
             if isinstance(tensor, Tensor):
                 recording.bind(tensor, Leaf(tuple(tensor.shape), tensor.dtype, (), source, item))
     paraphrase = PARAPHRASES.get(node.target)
-    watcher = _Watcher(recording, tensors_in(list(values.values())))
+    seed = recording.term_of(values[node.all_input_nodes[0]]) if isinstance(node.target, Seeded) else None
+    watcher = _Watcher(recording, tensors_in(list(values.values())), seed)
     try:
         with fake_mode, enable_python_dispatcher(), watcher:
             said = call(node, values, paraphrase) if paraphrase else None
@@ -95,8 +99,9 @@ def moves_data(op: OpOverload) -> bool:
 
 
 class _Watcher(TorchDispatchMode):
-    def __init__(self, recording: Recording, inputs: list[Tensor]) -> None:
+    def __init__(self, recording: Recording, inputs: list[Tensor], seed: Term | None) -> None:
         super().__init__()
+        self.draws = {op: partial(rule, seed=seed) for op, rule in DRAWS.items()} if seed else {}
         self.recording, self.outside, self.depth = recording, {storage(tensor) for tensor in inputs}, 0
         self.has_gradients = torch.is_grad_enabled()
         devices = {tensor.device.type for tensor in inputs if torch.amp.is_autocast_available(tensor.device.type)}
@@ -131,7 +136,9 @@ class _Watcher(TorchDispatchMode):
         for tensor in tensors_in((args, kwargs)):
             self.recording.casts[id(tensor)] = narrowed and self.recording.casts.get(id(tensor), narrowed)
         try:
-            if reason := reasons.by_nature(op):
+            if op in self.draws and is_in_place:  # it may never have been filled
+                self.recording.bind(result, Full(tuple(result.shape), result.dtype, (0,)))
+            if op not in self.draws and (reason := reasons.by_nature(op)):
                 self.recording.reason = reason
             elif self.recording.reason is None:
                 self._translate(op, args, kwargs, result, is_in_place)
@@ -155,7 +162,7 @@ class _Watcher(TorchDispatchMode):
         recording, name, results = self.recording, op.overloadpacket.__name__, tensors_in(result)
         if self.has_gradients and not torch.is_grad_enabled():
             raise Inexpressible("it hides a step from autograd")
-        rule = _rule_for(op)
+        rule = self.draws.get(op) or _rule_for(op)
         if rule is None and not (name in DECOMPOSED and op in decomposition_table):
             raise Inexpressible(reasons.without_rule(op))
         has_spare = any(kind in name for kind in _WITH_SPARE_RESULTS)

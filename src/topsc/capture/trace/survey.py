@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from topsc.capture.aten.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
 from topsc.capture.aten.terms import Inexpressible, Leaf
-from topsc.capture.trace import modes, nodes, reasons, rehearsal
+from topsc.capture.trace import modes, nodes, reasons, rehearsal, seeds
 from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
@@ -30,12 +30,14 @@ class Survey:
     memory: Aliases
 
 
-def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> Survey:
+def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False) -> Survey:
     """The nodes in `refused` stay with PyTorch, for the reasons given.
 
     It edits the graph in two ways that change no meaning: later readers of a tensor are pointed at the in-place op that
-    last wrote it, and casts that autocast would make are written out.
+    last wrote it, and casts that autocast would make are written out. With `dropout`, masks come from seeds.
     """
+    if dropout:
+        seeds.deal_seeds(graph)
     surveyor = _Surveyor(graph, refused)
     with modes.followed() as follow:
         for node in list(graph.nodes):
@@ -61,6 +63,8 @@ class _Surveyor:
         self.has_gradients = any(tensor.requires_grad for tensor in everything)
 
     def assign(self, node: fx.Node, role: Role) -> None:
+        if isinstance(role, Covered) and "eager_work" in node.meta:  # the node was written here, not by Dynamo
+            role = replace(role, work=node.meta["eager_work"])
         self.roles[node] = role
         if node in self.mislaid:
             for real, traced in zip(tensors_in(self.stand_ins[node]), examples([node]), strict=True):
@@ -76,11 +80,14 @@ class _Surveyor:
     def role(self, node: fx.Node) -> Role:
         if node.op in ("placeholder", "get_attr", "output") or node.target is torch._C._log_api_usage_once:
             return Kept()
+        if seeds.is_seed(node):
+            self.saves[node] = Saves(result=True)  # so that no mask is the cheaper thing to keep
+            return Kept()
         if nodes.is_item(node):
             return self._item(node)
         inputs, results = examples(node.all_input_nodes), examples([node])
         is_number = not results and example(node) is not None
-        if not nodes.is_traceable(node):
+        if not (nodes.is_traceable(node) or isinstance(node.target, seeds.Seeded)):
             if is_number and not inputs:
                 return Kept()
             writes = self.memory.under(inputs if nodes.may_write(node) else [])
@@ -215,6 +222,7 @@ class _Surveyor:
         if wanted and any(work.op == "embedding" for work in recording.work):
             raise Inexpressible("the gradient of an embedding table is PyTorch's, which is deterministic")
         is_blanked = any(work.op.strip("_") in ("zero", "fill") for work in recording.work)
+        is_blanked |= name_of(node).startswith("bernoulli")
         if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
             raise Inexpressible("a tensor that it does not read needs a gradient")
 
