@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import topsc
+from topsc.capture import backend
+from topsc.capture.trace.survey import survey
 
 
 def fused(function, **settings):
@@ -80,17 +82,17 @@ def test_a_drop_is_one_launch_that_keeps_only_its_seed(name, dynamic, interprete
 
 
 @pytest.mark.parametrize("name", ["dropout", "in_place", "2d", "rand_like", "bernoulli", "timm", "transformers"])
-def test_a_mask_is_the_same_in_any_layout_and_where_the_call_stays_with_pytorch(name):
-    def overwritten(x):
-        y = DROPS[name][0](x + 1)
-        y[0] *= 1
-        return y
+def test_a_mask_is_the_same_in_any_layout_and_where_the_call_stays_with_pytorch(name, monkeypatch):
+    def refusing(graph, refused, dropout):
+        survey(graph, refused, dropout)
+        return survey(graph, dict.fromkeys(graph.nodes, "it is refused"), dropout)
 
     x, function = torch.rand(16, 3, 2, 2, requires_grad=True), fused(lambda x: DROPS[name][0](x + 1))
     expected, turned = seeded(function, x), x.to(memory_format=torch.channels_last)
     assert_close(seeded(function, turned), expected)
     assert steps(function(turned)) == steps(DROPS[name][0](turned + 1))
-    assert_close(seeded(fused(overwritten), x), expected)
+    monkeypatch.setattr(backend, "survey", refusing)
+    assert_close(seeded(fused(lambda x: DROPS[name][0](x + 1)), turned), expected)
 
 
 def test_a_drop_in_the_callers_tensor_stays_with_pytorch_and_has_the_same_mask():
@@ -184,6 +186,13 @@ def test_other_draws_are_eagers():
     x = torch.randn(8)
     assert_same_call(function, fused(function), x)
     assert_close(*(each(x, torch.Generator().manual_seed(3)) for each in (fused(with_generator), with_generator)))
+
+
+def test_a_size_that_depends_on_data_draws_eagers_bits():
+    def function(x):
+        return F.dropout(x[x > 0].sin())
+
+    assert_same_call(function, fused(function, fullgraph=True), torch.randn(16))
 
 
 def test_the_rest_of_a_graph_follows_a_new_seed():

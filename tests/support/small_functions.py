@@ -271,7 +271,7 @@ def _writes_with_out(data):
 
 
 def _scatters(x, index):
-    return torch.zeros_like(x).scatter_(2, index[..., None], x[..., :1].exp()).index_add_(2, index[0], x[..., :3]) * 2
+    return x.sin().scatter_reduce(2, index[..., None], x[..., :1].exp(), "amax") * 2
 
 
 def _breaks_the_graph(x):
@@ -321,7 +321,7 @@ MIXED = {
     "views_of_an_input": lambda x: (x, x[0], x.transpose(0, 1), x.detach(), x.float(), x.contiguous(), x * 2),
     "as_strided": lambda x: x.sin().transpose(0, 1).cos().as_strided([4, 4], [5, 1], 2) * 2,
     "bits": lambda data: (data * 2).view(torch.int32) >> 20,
-    "sorts_and_scans": lambda x: x.exp().cumsum(-1).sin().topk(3).values * 2,
+    "sorts_and_scans": lambda x: x.exp().cumprod(-1).tanh().cumsum(-1).sort().values * 2,
     "data_dependent_shape": lambda x, mask: x.sin()[mask] * 2,
     "item": lambda x, n: x.sin() * n.sum().item(),
     "complex_numbers": lambda x: torch.view_as_real(torch.view_as_complex(x.sin().view(2, 3, 4, 2)) * 1j) + 1,

@@ -161,6 +161,28 @@ def power(out: Tensor, a: Any, b: Any) -> Term:
     return formula("{0} ** {1}", "power", out.dtype, *_floats(out, a, b))
 
 
+def _shift(sign: str) -> AtenRule:
+    """Both operands take the result's dtype first, so a count that does not fit it wraps."""
+
+    def apply(out: Tensor, *operands: Any) -> Term:
+        if out.dtype.is_floating_point or out.dtype == torch.bool:
+            raise Inexpressible("it shifts what is not an integer")
+        bounds = torch.iinfo(out.dtype)
+        a, b = (
+            x
+            if type(x) is int and bounds.min <= x <= bounds.max
+            else cast(x if isinstance(x, Term) else Full((), torch.int64, (x,)), out.dtype)
+            for x in operands
+        )
+        return formula(f"{{0}} {sign} {{1}}", "shifted", out.dtype, a, b)
+
+    return apply
+
+
+rule("bitwise_left_shift lshift ilshift")(_shift("<<"))
+rule("bitwise_right_shift rshift irshift")(_shift(">>"))
+
+
 def _logarithm(base: int) -> AtenRule:
     """In f64, so that the logarithm of a power of the base is a whole number, as its floor or ceiling needs."""
 

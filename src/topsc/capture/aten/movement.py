@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topsc.capture.aten import terms
+from topsc.capture.aten import float8, terms
 from topsc.capture.aten.extents import Extent, constant, is_equal
 from topsc.capture.aten.rules import AtenRule, axis_of, rule
-from topsc.capture.aten.terms import Inexpressible, Term, cast, cut, formula, replaced, reshape
+from topsc.capture.aten.terms import FLOAT8, Inexpressible, Term, cast, cut, formula, replaced, reshape
 
 
 @rule("clone alias lift_fresh_copy")
@@ -22,7 +22,11 @@ def same(out: Tensor, x: Term, **_: Any) -> Term:
 
 @rule("_to_copy")
 def to(out: Tensor, x: Term, **_: Any) -> Term:
-    return cast(x, out.dtype)
+    if x.dtype == out.dtype:
+        return x
+    if out.dtype in FLOAT8:
+        return float8.narrowed(x, out.dtype, out.device)
+    return cast(cast(x, torch.float32) if x.dtype in FLOAT8 else x, out.dtype)
 
 
 @rule("detach")
@@ -149,7 +153,7 @@ rule("reflection_pad1d reflection_pad2d reflection_pad3d")(_edge_padding(mirrors
 rule("replication_pad1d replication_pad2d replication_pad3d")(_edge_padding(mirrors=False))
 
 
-def _never_negative(index: Term) -> Term:
+def never_negative(index: Term) -> Term:
     """The language counts a negative index from the end. Where PyTorch refuses it, it is sent out of range."""
     return formula("where({0} < 0, highest(i32), {0})", "index", index.dtype, index)
 
@@ -159,25 +163,33 @@ def _take(x: Term, index: Term, axis: int) -> Term:
 
 
 @rule("embedding")
-def embedding(out: Tensor, table: Term, index: Term, *_: Any) -> Term:
-    """The other arguments bear only on the table's gradient, and a table that needs one is not captured."""
-    return _take(table, _never_negative(index), 0)
+def embedding(out: Tensor, table: Term, index: Term, padding: Extent = -1, *_: Any) -> Term:
+    """The row for padding gets no gradient. `reasons.against_gradients` sees to the other arguments."""
+    rows = _take(table, never_negative(index), 0)
+    if constant(padding) == -1 or not (torch.is_grad_enabled() and table.dtype.is_floating_point):
+        return rows
+    is_padding = formula("{0} == {1}", "mask", torch.bool, reshape(index, [*index.shape, 1]), padding)
+    return formula("where({0}, detach({1}), {1})", "detached", rows.dtype, is_padding, rows)
 
 
 @rule("index_select")
 def index_select(out: Tensor, x: Term, dim: int, index: Term) -> Term:
     if not x.shape or not index.shape:
         raise Inexpressible("it is over a 0-d tensor")
-    return _take(x, _never_negative(index), axis_of(len(x.shape), dim))
+    return _take(x, never_negative(index), axis_of(len(x.shape), dim))
 
 
 @rule("index.Tensor")
 def index(out: Tensor, x: Term, indices: Sequence[Term | None]) -> Term:
+    return _take(*merged(x, indices))
+
+
+def merged(x: Term, indices: Sequence[Term | None]) -> tuple[Term, Term, int]:
     """Several index tensors become one, into their axes merged. Each is checked against its own axis."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     first, last = min(given), max(given)
     if len(given) == 1:
-        return _take(x, given[first], first)
+        return x, given[first], first
     if len(given) != last - first + 1:
         raise Inexpressible("its index tensors are not for neighbouring axes")
     extents = x.shape[first : last + 1]
@@ -185,14 +197,14 @@ def index(out: Tensor, x: Term, indices: Sequence[Term | None]) -> Term:
         formula("where({0} < 0, {0} + {1}, {0})", "place", torch.int64, cast(index, torch.int64), extent)
         for index, extent in zip(given.values(), extents, strict=True)
     ]
-    merged = places[0]
+    whole = places[0]
     for place, extent in zip(places[1:], extents[1:], strict=True):
-        merged = formula("{0} * {1} + {2}", "place", torch.int64, merged, extent, place)
+        whole = formula("{0} * {1} + {2}", "place", torch.int64, whole, extent, place)
     for place, extent in zip(places, extents, strict=True):
-        merged = formula(
-            "where(({0} < 0) | ({0} >= {1}), highest(i64), {2})", "place", torch.int64, place, extent, merged
+        whole = formula(
+            "where(({0} < 0) | ({0} >= {1}), highest(i64), {2})", "place", torch.int64, place, extent, whole
         )
-    return _take(reshape(x, [*x.shape[:first], math.prod(extents), *x.shape[last + 1 :]]), merged, first)
+    return reshape(x, [*x.shape[:first], math.prod(extents), *x.shape[last + 1 :]]), whole, first
 
 
 @rule("gather")
@@ -203,7 +215,7 @@ def gather(out: Tensor, x: Term, dim: int, index: Term, sparse_grad: bool = Fals
     for axis, extent in enumerate(index.shape):
         if axis != along and not is_equal(extent, x.shape[axis]):
             x = cut(x, axis, 0, extent)
-    return terms.TakeAlong(index.shape, x.dtype, (x, _never_negative(index)), along)
+    return terms.TakeAlong(index.shape, x.dtype, (x, never_negative(index)), along)
 
 
 @rule("arange")
@@ -219,14 +231,16 @@ def arange(out: Tensor, *bounds: Any, **_: Any) -> Term:
     return cast(values, out.dtype)
 
 
-def _full(out: Tensor, value: Any) -> Term:
-    if isinstance(value, int | float) and not out.dtype.is_floating_point:
-        value = bool(value) if out.dtype == torch.bool else int(value)
-    elif not isinstance(value, int | float | torch.SymInt) and not out.dtype.is_floating_point:
+def filled(shape: Sequence[Extent], dtype: torch.dtype, value: Any) -> Term:
+    if isinstance(value, int | float) and not dtype.is_floating_point:
+        value = bool(value) if dtype == torch.bool else int(value)
+    elif not isinstance(value, int | float | torch.SymInt) and not dtype.is_floating_point:
         raise Inexpressible("it puts a float that varies into a tensor of integers")
-    return terms.Full(tuple(out.shape), out.dtype, (value,))
+    return terms.Full(tuple(shape), dtype, (value,))
 
 
-rule("zeros zeros_like new_zeros zero")(lambda out, *_, **__: _full(out, 0))
-rule("ones ones_like new_ones")(lambda out, *_, **__: _full(out, 1))
-rule("full full_like new_full scalar_tensor fill.Scalar")(lambda out, *args, **_: _full(out, args[-1]))
+rule("zeros zeros_like new_zeros zero")(lambda out, *_, **__: filled(out.shape, out.dtype, 0))
+rule("ones ones_like new_ones")(lambda out, *_, **__: filled(out.shape, out.dtype, 1))
+rule("full full_like new_full scalar_tensor fill.Scalar")(
+    lambda out, *args, **_: filled(out.shape, out.dtype, args[-1])
+)

@@ -39,8 +39,17 @@ def _interpolate(
     return spread.clone(memory_format=torch.contiguous_format).view(*input.shape[:2], *(n * k for n, k in pairs))
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor | None:
+    """Traced, it would not check its classes. Looking them up does."""
+    if tensor.dtype != torch.int64 or not num_classes > 0:
+        return None
+    classes = torch.arange(num_classes, device=tensor.device)
+    return (classes.index_select(0, tensor.reshape(-1)).view(*tensor.shape, 1) == classes).long()
+
+
 PARAPHRASES: dict[Any, Callable[..., Tensor | None]] = {
     F.dropout: _dropout,
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
     F.interpolate: _interpolate,
+    F.one_hot: _one_hot,
 }

@@ -13,6 +13,7 @@ from topsc.capture.aten.extents import Extent, is_one
 
 Shape = tuple[Extent, ...]
 NARROW = (torch.float16, torch.bfloat16)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 Scalar = bool | int | float | torch.SymInt | torch.SymFloat
 
 
@@ -115,6 +116,32 @@ class TakeAlong(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Put(Term):
+    """Its operands are a tensor, an index, and values in the shape that a take would give."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class PutAlong(Term):
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class ScatterAdd(Term):
+    """Its operands are those of a `PutAlong`, of which the first gives only the shape."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking(Term):
+    """The places of the largest elements."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
 class Arange(Term):
     pass
 
@@ -164,7 +191,7 @@ def only_moves(term: Term) -> bool:
         return term.value == 0
     if isinstance(term, Formula):
         return isinstance(term, Shift) or term.name == "detached"
-    return not isinstance(term, Stored | Reduce | Full)
+    return not isinstance(term, Stored | Reduce | Full | ScatterAdd | Ranking)
 
 
 def stored(x: Term) -> Term:
@@ -207,8 +234,9 @@ SPELLINGS = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "f64",
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e5m2: "f8e5m2",
 }
-"""The 8-bit floats are not here, since devices differ in how they round a value that is out of range."""
 
 
 def spelling(dtype: torch.dtype) -> str:

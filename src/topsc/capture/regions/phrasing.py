@@ -71,6 +71,19 @@ def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> TermPhras
         case terms.TakeAlong(axis=axis):
             _equate_off(axis, shapes, unknowns)
             return TermPhrase(shapes[1], f"take_along({{0}}, {{1}}, axis={axis})", "taken")
+        case terms.Put(axis=axis):
+            for a, b in zip(replaced(x, axis, *shapes[1]), shapes[2], strict=True):
+                unknowns.equate(a, b)
+            return TermPhrase(x, f"put({{0}}, {{1}}, {{2}}, axis={axis})", "replaced")
+        case terms.PutAlong(axis=axis) | terms.ScatterAdd(axis=axis):
+            _equate_off(axis, shapes, unknowns)
+            unknowns.equate(shapes[1][axis], shapes[2][axis])
+            if isinstance(term, terms.PutAlong):
+                return TermPhrase(x, f"put_along({{0}}, {{1}}, {{2}}, axis={axis})", "replaced")
+            return TermPhrase(x, f"scatter_add({{2}}, {{1}}, {{s[0]}}, axis={axis})", "sums", [x[axis]])
+        case terms.Ranking(axis=axis):
+            count = unknowns.like(term.shape[axis])
+            return TermPhrase(replaced(x, axis, count), f"topk({{0}}, {{s[0]}}, axis={axis})[1]", "places", [count])
     shape = tuple(map(unknowns.borrowed, term.shape))
     if isinstance(term, terms.Arange):
         return TermPhrase(shape, "arange({s[0]})", "positions", shape)

@@ -99,6 +99,8 @@ class Precision:
 def _is_step(term: Term) -> bool:
     if isinstance(term, terms.Reduce) and term.function in ("max", "min"):
         return True
+    if term.dtype in terms.FLOAT8:
+        return True
     return not term.dtype.is_floating_point or bool(isinstance(term, Formula) and _STEPS.search(term.template))
 
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
+
+from topsc.capture.aten.terms import FLOAT8
 
 MATRIX_PRODUCT = "a matrix product"
 CONVOLUTION = "a convolution"
@@ -33,6 +37,17 @@ def by_nature(op: OpOverload) -> str | None:
         if pattern.fullmatch(op.overloadpacket.__name__):
             return reason
     return RANDOM if torch.Tag.nondeterministic_seeded in op.tags else None
+
+
+def against_gradients(name: str, named: dict[str, Any], tensors: Sequence[torch.Tensor]) -> str | None:
+    """Why an op whose values are captured is not if it needs a gradient. `named` are its arguments."""
+    if name == "embedding" and (named.get("sparse") or named.get("scale_grad_by_freq")):
+        return "its gradient is sparse, or is scaled by frequency"
+    if name == "embedding" and torch.are_deterministic_algorithms_enabled():
+        return "PyTorch's deterministic gradient of a table sorts its indices, which is quicker"
+    if name == "histc":
+        return "it has no gradient"
+    return "eager rounds its gradient to 8 bits" if any(tensor.dtype in FLOAT8 for tensor in tensors) else None
 
 
 def without_rule(op: OpOverload) -> str:

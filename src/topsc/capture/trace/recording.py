@@ -18,18 +18,19 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from topsc.capture.aten import elementwise, movement, reductions  # noqa: F401 (three of them fill the table)
+from topsc.capture.aten import elementwise, movement, orders, reductions, scatters  # noqa: F401 (they fill the table)
 from topsc.capture.aten.draws import DRAWS
 from topsc.capture.aten.extents import constant, depends_on_data, is_same
 from topsc.capture.aten.paraphrases import PARAPHRASES
 from topsc.capture.aten.rules import DECOMPOSED, RULES, AtenRule
-from topsc.capture.aten.terms import Full, Inexpressible, Leaf, Term, cast, spelling, stored
+from topsc.capture.aten.terms import FLOAT8, Full, Inexpressible, Leaf, Term, cast, spelling, stored
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import call, storage, tensors_in
 from topsc.capture.trace.roles import Work
 from topsc.capture.trace.seeds import Seeded
 
 _FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
+_MOVES_OF_FLOAT8 = ("_to_copy", "clone", "_unsafe_view")
 _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
 
 
@@ -44,6 +45,7 @@ class Recording:
     work: list[Work] = field(default_factory=list)
     written: list[Tensor] = field(default_factory=list)
     reason: str | None = None
+    reason_with_gradients: str | None = None
     is_complete: bool = True
     draws: bool = False
     unread: set[int] = field(default_factory=set)
@@ -165,11 +167,17 @@ class _Watcher(TorchDispatchMode):
         rule = self.draws.get(op) or _rule_for(op)
         if rule is None and not (name in DECOMPOSED and op in decomposition_table):
             raise Inexpressible(reasons.without_rule(op))
+        tensors = tensors_in((args, kwargs, result))
         has_spare = any(kind in name for kind in _WITH_SPARE_RESULTS)
         _check(tensors_in((args, kwargs)), results[:1] if has_spare else results, name)
+        if any(tensor.dtype in FLOAT8 for tensor in tensors) and not (op.is_view or name in _MOVES_OF_FLOAT8):
+            raise Inexpressible("8-bit floats are captured only in casts, copies and views")
+        recording.reason_with_gradients = recording.reason_with_gradients or reasons.against_gradients(
+            name, _named(op, args, kwargs), tensors
+        )
         if rule is not None:
             args, kwargs = tree_map_only(Tensor, recording.term_of, (args, kwargs))
-            made = self._in_place(rule, result, args, kwargs) if is_in_place else rule(result, *args, **kwargs)
+            made = self._in_place(rule, name, result, args, kwargs) if is_in_place else rule(result, *args, **kwargs)
         else:
             self.depth += 1
             try:
@@ -185,13 +193,13 @@ class _Watcher(TorchDispatchMode):
                 raise Inexpressible(f"the language gives {op} another dtype")
             recording.bind(tensor, term if self.depth else stored(term))
 
-    def _in_place(self, rule: AtenRule, target: Tensor, args: Any, kwargs: Any) -> Term:
+    def _in_place(self, rule: AtenRule, name: str, target: Tensor, args: Any, kwargs: Any) -> Term:
         """The term is right for `target` alone, so nothing else that the node has seen may share its memory."""
         if any(other is not target and storage(other) == storage(target) for other, _ in self.recording.terms.values()):
             raise Inexpressible(reasons.MUTATION)
         others = [x for x in tree_leaves((args[1:], kwargs)) if isinstance(x, Term) and x.dtype != torch.bool]
         wide = target.dtype
-        for other in others:
+        for other in [] if name.startswith(("scatter", "index")) else others:  # an index takes no part in promotion
             wide = torch.promote_types(wide, other.dtype) if other.shape or not target.ndim else wide
         term = rule(target if wide == target.dtype else target.to(wide), *args, **kwargs)
         if term.dtype != wide or (term.dtype != torch.bool and getattr(term, "name", None) == "mask"):
@@ -206,7 +214,8 @@ def _is_question(op: OpOverload) -> bool:
 def _rule_for(op: OpOverload) -> AtenRule | None:
     if op.namespace != "aten":
         return None
-    name = op.overloadpacket.__name__.removesuffix("_")
+    name = op.overloadpacket.__name__
+    name = name.strip("_") if name.endswith("shift__") else name.removesuffix("_")
     return RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
 
 

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 from topsc.api.loading import loads
 from topsc.api.ops import Op
 from topsc.capture.aten import draws
+from topsc.capture.aten.extents import depends_on_data
 from topsc.capture.trace import nodes
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 
@@ -85,6 +86,8 @@ def _is_one_draw(node: fx.Node) -> bool:
         return False
     tensors: list[Any] = examples([node, *node.all_input_nodes])
     if not tensors or not all(map(nodes.is_plain, tensors)) or any(example(x) is None for x in node.all_input_nodes):
+        return False
+    if any(depends_on_data(extent) for tensor in tensors for extent in tensor.shape):
         return False
     with tensors[0].fake_mode:
         values = {source: tree_map_only(Tensor, torch.empty_like, example(source)) for source in node.all_input_nodes}

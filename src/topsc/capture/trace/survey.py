@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from topsc.capture.aten.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
 from topsc.capture.aten.terms import Inexpressible, Leaf
-from topsc.capture.trace import modes, nodes, reasons, rehearsal, seeds
+from topsc.capture.trace import complex_products, modes, nodes, reasons, rehearsal, seeds
 from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
@@ -33,9 +33,10 @@ class Survey:
 def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False) -> Survey:
     """The nodes in `refused` stay with PyTorch, for the reasons given.
 
-    It edits the graph in two ways that change no meaning: later readers of a tensor are pointed at the in-place op that
-    last wrote it, and casts that autocast would make are written out. With `dropout`, masks come from seeds.
+    It edits the graph in ways that change no meaning: later readers of a tensor are pointed at the in-place op that
+    last wrote it, and complex products and autocast's casts are written out. With `dropout`, masks come from seeds.
     """
+    complex_products.say_in_real_ops(graph)
     if dropout:
         seeds.deal_seeds(graph)
     surveyor = _Surveyor(graph, refused)
@@ -219,8 +220,8 @@ class _Surveyor:
         if node.kwargs.get("requires_grad") or node.kwargs.get("pin_memory"):
             raise Inexpressible("it makes a tensor that is pinned or requires a gradient")
         wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
-        if wanted and any(work.op == "embedding" for work in recording.work):
-            raise Inexpressible("the gradient of an embedding table is PyTorch's, which is deterministic")
+        if wanted and recording.reason_with_gradients:
+            raise Inexpressible(recording.reason_with_gradients)
         is_blanked = any(work.op.strip("_") in ("zero", "fill") for work in recording.work)
         is_blanked |= name_of(node).startswith("bernoulli")
         if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
