@@ -27,7 +27,7 @@ def _rotated(x, turns):
 def _in_place(x, index):
     places = index[..., None]
     flags = torch.zeros_like(x, dtype=torch.bool).scatter_(2, places, True)
-    return flags, torch.zeros_like(x).scatter_(2, places, x[..., :1].exp()).index_add_(2, index[0], x[..., :3]) * 2
+    return flags, torch.zeros_like(x).scatter_(2, places, x[..., :1].exp()), (x * 2).index_add_(2, index[0], x[..., :3])
 
 
 def _shifted_in_place(n):
@@ -91,6 +91,7 @@ LEFT = {
     "part of the other axes": lambda x, index: x.scatter(2, index[:1, :, None], 1.0),
     "a mask": lambda x, mask, s: x.index_put([mask], s),
     "narrow integers": lambda small, n: small.scatter_add(2, n % 8, small),
+    "would copy": lambda x, m, index: (x @ m).index_add_(2, index[0], x[..., :3]),
     "constant range": lambda data: data.histc(4),
     "8 bits": lambda x: x.to(torch.float8_e4m3fn).float() * 2,
 }

@@ -59,12 +59,14 @@ def histc(out: Tensor, x: Term, bins: int = 100, min: Any = 0, max: Any = 0) -> 
     if not all(type(number) in (int, float) for number in (bins, min, max)) or not min < max or bins > _MOST_BINS:
         raise Inexpressible(f"only a constant range with up to {_MOST_BINS:,} bins is captured")
     line = reshape(x, [math.prod(x.shape), 1])
+    low, high, is_whole = min, max, type(min) is int and type(max) is int
     if x.dtype in (torch.float32, torch.float64):
-        low, high = (cast(terms.Full((), torch.float64, (edge,)), x.dtype) for edge in (min, max))
+        if not (is_whole and -(2**23) < min < max < 2**23):  # the width is a difference of rounded edges
+            low, high = (cast(terms.Full((), torch.float64, (edge,)), x.dtype) for edge in (min, max))
         place = formula("floor(({0} - {1}) * {3} / ({2} - {1}))", "place", x.dtype, line, low, high, bins)
-    elif x.dtype in (torch.int32, torch.int64) and out.device.type == "cuda" and {type(min), type(max)} == {int}:
-        low, high = (terms.Full((), torch.int64, (edge,)) for edge in (min, max))
-        place = formula("({0} - {1}) * {2} // {3}", "place", torch.int64, cast(line, torch.int64), min, bins, max - min)
+    elif x.dtype in (torch.int32, torch.int64) and out.device.type == "cuda" and is_whole:
+        line = cast(line, torch.int64)
+        place = formula("({0} - {1}) * {2} // {3}", "place", torch.int64, line, min, bins, max - min)
     else:
         raise Inexpressible(f"a histogram of {x.dtype} is not captured")
     template = "(minimum({0}, {1}) == {2}) & ({3} >= {4}) & ({3} <= {5})"

@@ -21,7 +21,7 @@ from topsc.capture.trace.roles import Kept, Role
 
 _STEPS = re.compile(r"[<>%]|==|!=|//|\b(floor|sign|abs|relu|clamp|maximum|minimum)\(")
 _MAGNIFIERS = re.compile(r"\*\* \{|\b(exp|expm1|(log_)?softmax|r?sqrt|log|sin|cos)\(")
-_SMOOTH = (None, *reasons.HEAVY, reasons.RANDOM, reasons.MUTATION)
+_SMOOTH = (None, *reasons.HEAVY, reasons.RANDOM, reasons.MUTATION, reasons.FEW_ELEMENTS)
 """Any other call that stays with PyTorch may be a step: a sort, a histogram, a rounding."""
 
 

@@ -20,6 +20,7 @@ HEAVY = (MATRIX_PRODUCT, CONVOLUTION, POOLING, ATTENTION)
 
 RANDOM = "it draws random numbers"
 MUTATION = "it writes into a tensor that is seen elsewhere"
+FEW_ELEMENTS = "it writes some elements in place, where a region would copy them all"
 OVERWRITTEN = "a tensor that its backward pass could need is overwritten later"
 UNSEEN = "it runs outside the graphs that Dynamo captured"
 DATA_DEPENDENT = "a size or a number depends on the values in a tensor"

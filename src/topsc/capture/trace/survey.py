@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
 from topsc.capture.trace.rehearsal import Saves
-from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
+from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, Work, is_barrier
 
 
 @dataclass(frozen=True)
@@ -188,6 +188,11 @@ class _Surveyor:
             isinstance(role, ViewRole) and any(map(self._is_computed, node.all_input_nodes))
         )
 
+    def _is_stored_whole(self, node: fx.Node) -> bool:
+        """Whether a region writes all of it in any case."""
+        role = self.roles[self.memory.original(node)]
+        return isinstance(role, Covered) and not _scatters(role.work)
+
     def _understood(self, node: fx.Node, recording: Recording) -> ViewRole | Covered:
         if reason := recording.reason or self.refused.get(node):
             raise Inexpressible(reason)
@@ -211,7 +216,10 @@ class _Surveyor:
             raise Inexpressible("it runs on the host")
         places = self.memory.of(node) if self.mislaid.isdisjoint(node.all_input_nodes) else self.memory.under(made)
         if recording.written:
-            self.memory.replace(self._target(node, recording), node)
+            target = self._target(node, recording)
+            if _scatters(recording.work) and not self._is_stored_whole(target):
+                raise Inexpressible(reasons.FEW_ELEMENTS)
+            self.memory.replace(target, node)
         elif not recording.work or places & outside or len(places) != len(made):
             raise Inexpressible("its results share memory")
         return Covered(terms, orders, recording.work, bool(recording.written))
@@ -233,6 +241,10 @@ class _Surveyor:
         if target is None or any(tensor is not recording.result for tensor in recording.written):
             raise Inexpressible(reasons.MUTATION)
         return target
+
+
+def _scatters(work: Sequence[Work]) -> bool:
+    return any(item.op.startswith(("scatter", "index_")) and item.op != "index_select" for item in work)
 
 
 def _is_returned_for_gradients(node: fx.Node) -> bool:
