@@ -36,8 +36,9 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     graph_break = ending.reason if ending is not None and ending.graph_break else None
     refused: dict[fx.Node, str] = {}
     hubless: set[fx.Node] = set()
+    dropout = bool((settings.get("options") or {}).get("dropout"))
     while True:
-        builder = Builder(survey(module.graph, refused), numbers, graph_break is not None, hubless)
+        builder = Builder(survey(module.graph, refused, dropout), numbers, graph_break is not None, hubless)
         if not builder.refused and not builder.hubless:
             break
         refused |= builder.refused

@@ -17,7 +17,9 @@ from topsc.runtime.host.private import hint
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    """With nothing to drop it returns its input. Traced, it would seem to copy it."""
+    """With nothing to drop it returns its input. Traced, it would seem to copy it, and to draw where all is dropped."""
+    if training and p == 1 and not inplace:
+        return input * torch.zeros((), dtype=input.dtype, device=input.device)
     return input if not training or p == 0 else None
 
 
@@ -37,8 +39,17 @@ def _interpolate(
     return spread.clone(memory_format=torch.contiguous_format).view(*input.shape[:2], *(n * k for n, k in pairs))
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor | None:
+    """Traced, it would not check its classes. Looking them up does."""
+    if tensor.dtype != torch.int64 or not num_classes > 0:
+        return None
+    classes = torch.arange(num_classes, device=tensor.device)
+    return (classes.index_select(0, tensor.reshape(-1)).view(*tensor.shape, 1) == classes).long()
+
+
 PARAPHRASES: dict[Any, Callable[..., Tensor | None]] = {
     F.dropout: _dropout,
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
     F.interpolate: _interpolate,
+    F.one_hot: _one_hot,
 }

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
+
+from topsc.capture.aten.terms import FLOAT8
 
 MATRIX_PRODUCT = "a matrix product"
 CONVOLUTION = "a convolution"
@@ -16,6 +20,7 @@ HEAVY = (MATRIX_PRODUCT, CONVOLUTION, POOLING, ATTENTION)
 
 RANDOM = "it draws random numbers"
 MUTATION = "it writes into a tensor that is seen elsewhere"
+FEW_ELEMENTS = "it writes some elements in place, where a region would copy them all"
 OVERWRITTEN = "a tensor that its backward pass could need is overwritten later"
 UNSEEN = "it runs outside the graphs that Dynamo captured"
 DATA_DEPENDENT = "a size or a number depends on the values in a tensor"
@@ -33,6 +38,17 @@ def by_nature(op: OpOverload) -> str | None:
         if pattern.fullmatch(op.overloadpacket.__name__):
             return reason
     return RANDOM if torch.Tag.nondeterministic_seeded in op.tags else None
+
+
+def against_gradients(name: str, named: dict[str, Any], tensors: Sequence[torch.Tensor]) -> str | None:
+    """Why an op whose values are captured is not if it needs a gradient. `named` are its arguments."""
+    if name == "embedding" and (named.get("sparse") or named.get("scale_grad_by_freq")):
+        return "its gradient is sparse, or is scaled by frequency"
+    if name == "embedding" and torch.are_deterministic_algorithms_enabled():
+        return "PyTorch's deterministic gradient of a table sorts its indices, which is quicker"
+    if name == "histc":
+        return "it has no gradient"
+    return "eager rounds its gradient to 8 bits" if any(tensor.dtype in FLOAT8 for tensor in tensors) else None
 
 
 def without_rule(op: OpOverload) -> str:

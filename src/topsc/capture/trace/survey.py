@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 from topsc.capture.aten.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
 from topsc.capture.aten.terms import Inexpressible, Leaf
-from topsc.capture.trace import modes, nodes, reasons, rehearsal
+from topsc.capture.trace import complex_products, modes, nodes, reasons, rehearsal, seeds
 from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
 from topsc.capture.trace.rehearsal import Saves
-from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
+from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, Work, is_barrier
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,15 @@ class Survey:
     memory: Aliases
 
 
-def survey(graph: fx.Graph, refused: Mapping[fx.Node, str]) -> Survey:
+def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False) -> Survey:
     """The nodes in `refused` stay with PyTorch, for the reasons given.
 
-    It edits the graph in two ways that change no meaning: later readers of a tensor are pointed at the in-place op that
-    last wrote it, and casts that autocast would make are written out.
+    It edits the graph in ways that change no meaning: later readers of a tensor are pointed at the in-place op that
+    last wrote it, and complex products and autocast's casts are written out. With `dropout`, masks come from seeds.
     """
+    complex_products.say_in_real_ops(graph)
+    if dropout:
+        seeds.deal_seeds(graph)
     surveyor = _Surveyor(graph, refused)
     with modes.followed() as follow:
         for node in list(graph.nodes):
@@ -61,6 +64,8 @@ class _Surveyor:
         self.has_gradients = any(tensor.requires_grad for tensor in everything)
 
     def assign(self, node: fx.Node, role: Role) -> None:
+        if isinstance(role, Covered) and "eager_work" in node.meta:  # the node was written here, not by Dynamo
+            role = replace(role, work=node.meta["eager_work"])
         self.roles[node] = role
         if node in self.mislaid:
             for real, traced in zip(tensors_in(self.stand_ins[node]), examples([node]), strict=True):
@@ -76,11 +81,14 @@ class _Surveyor:
     def role(self, node: fx.Node) -> Role:
         if node.op in ("placeholder", "get_attr", "output") or node.target is torch._C._log_api_usage_once:
             return Kept()
+        if seeds.is_seed(node):
+            self.saves[node] = Saves(result=True)  # so that no mask is the cheaper thing to keep
+            return Kept()
         if nodes.is_item(node):
             return self._item(node)
         inputs, results = examples(node.all_input_nodes), examples([node])
         is_number = not results and example(node) is not None
-        if not nodes.is_traceable(node):
+        if not (nodes.is_traceable(node) or isinstance(node.target, seeds.Seeded)):
             if is_number and not inputs:
                 return Kept()
             writes = self.memory.under(inputs if nodes.may_write(node) else [])
@@ -180,6 +188,11 @@ class _Surveyor:
             isinstance(role, ViewRole) and any(map(self._is_computed, node.all_input_nodes))
         )
 
+    def _is_stored_whole(self, node: fx.Node) -> bool:
+        """Whether a region writes all of it in any case."""
+        role = self.roles[self.memory.original(node)]
+        return isinstance(role, Covered) and not _scatters(role.work)
+
     def _understood(self, node: fx.Node, recording: Recording) -> ViewRole | Covered:
         if reason := recording.reason or self.refused.get(node):
             raise Inexpressible(reason)
@@ -203,7 +216,10 @@ class _Surveyor:
             raise Inexpressible("it runs on the host")
         places = self.memory.of(node) if self.mislaid.isdisjoint(node.all_input_nodes) else self.memory.under(made)
         if recording.written:
-            self.memory.replace(self._target(node, recording), node)
+            target = self._target(node, recording)
+            if _scatters(recording.work) and not self._is_stored_whole(target):
+                raise Inexpressible(reasons.FEW_ELEMENTS)
+            self.memory.replace(target, node)
         elif not recording.work or places & outside or len(places) != len(made):
             raise Inexpressible("its results share memory")
         return Covered(terms, orders, recording.work, bool(recording.written))
@@ -212,9 +228,10 @@ class _Surveyor:
         if node.kwargs.get("requires_grad") or node.kwargs.get("pin_memory"):
             raise Inexpressible("it makes a tensor that is pinned or requires a gradient")
         wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
-        if wanted and any(work.op == "embedding" for work in recording.work):
-            raise Inexpressible("the gradient of an embedding table is PyTorch's, which is deterministic")
+        if wanted and recording.reason_with_gradients:
+            raise Inexpressible(recording.reason_with_gradients)
         is_blanked = any(work.op.strip("_") in ("zero", "fill") for work in recording.work)
+        is_blanked |= name_of(node).startswith("bernoulli")
         if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
             raise Inexpressible("a tensor that it does not read needs a gradient")
 
@@ -224,6 +241,10 @@ class _Surveyor:
         if target is None or any(tensor is not recording.result for tensor in recording.written):
             raise Inexpressible(reasons.MUTATION)
         return target
+
+
+def _scatters(work: Sequence[Work]) -> bool:
+    return any(item.op.startswith(("scatter", "index_")) and item.op != "index_select" for item in work)
 
 
 def _is_returned_for_gradients(node: fx.Node) -> bool:
