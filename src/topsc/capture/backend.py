@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
-from topsc.capture import explanation
+from topsc.capture import coverage
 from topsc.capture.building import Builder
 from topsc.capture.checkpoints import restore_checkpoints
-from topsc.capture.trace import modes
+from topsc.capture.observing import observer
+from topsc.capture.trace import modes, reasons
 from topsc.capture.trace.nodes import examples, line_of, name_of
 from topsc.capture.trace.products import write_out_copies
 from topsc.capture.trace.roles import Kept
@@ -24,6 +26,7 @@ _frames: Any = torch._C._dynamo.eval_frame
 _frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
+@_disable_saved_tensors_hooks_during_tracing()  # a checkpoint around the first call would count fake tensors
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc.
 
@@ -51,13 +54,16 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     if modes.has_switches(module.graph):
         run = modes.restoring(run)
     kept = [
-        (name_of(node), role, line_of(node)) for node, role in roles.items() if isinstance(role, Kept) and role.reason
+        (name_of(node), role, line_of(node))
+        for node, role in roles.items()
+        if isinstance(role, Kept) and role.reason not in (None, reasons.CHECKPOINT)
     ]
+    coverage.note(roles.values())
 
     def fused(*args: Any) -> Any:
-        if (observer := explanation.observer.get()) is None:
+        if (watching := observer()) is None:
             return run(*args)
-        with observer.graph(numbers.sources, args, kept, graph_break):
+        with watching.graph(numbers.sources, args, kept, graph_break):
             return run(*args)
 
     return fused

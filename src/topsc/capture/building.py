@@ -14,8 +14,9 @@ from torch import Tensor, fx
 
 from topsc.api.loading import loads
 from topsc.api.ops import Op
-from topsc.capture import explanation, partial_gradients
+from topsc.capture import partial_gradients
 from topsc.capture.aten.terms import Inexpressible, Leaf, Reshape, Stored, Term, formula, reshape
+from topsc.capture.observing import observer
 from topsc.capture.regions.cutting import RegionCut, Step, cut
 from topsc.capture.regions.fates import Custody
 from topsc.capture.regions.gathering import with_hubs
@@ -183,13 +184,18 @@ def _load(name: str, text: str, fates: Fates | None) -> Op:
 def _caller(op: Op, text: str, device: torch.device | None, work: list[Work], line: str) -> Callable[..., Any]:
     """`device` is given for an op that takes no tensor, and would otherwise run on the default one."""
 
+    def on_device(*args: Any) -> Any:
+        with device:  # type: ignore[union-attr]
+            return op(*args)
+
+    run: Callable[..., Any] = op if device is None else on_device
+
     def region(*args: Any) -> Any:
-        if (observer := explanation.observer.get()) is not None:
-            observer.enter_region(_load(op.__name__, text, None), op, text, args, work, line)
-        if device is None:
-            return op(*args)
-        with device:
-            return op(*args)
+        if (watching := observer()) is None:
+            return run(*args)
+        follow = watching.region(_load(op.__name__, text, None), op, text, args, work, line)
+        follow(results := run(*args))
+        return results
 
     region.__name__ = region.__qualname__ = op.__name__
     return region

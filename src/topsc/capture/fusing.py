@@ -12,11 +12,13 @@ from torch import nn
 from torch._dynamo import trace_rules
 from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import explanation, tracing
+from topsc.capture import coverage, tracing
 from topsc.capture.as_eager import fusing_with
 from topsc.capture.blocks import blocks
-from topsc.capture.explanation import Explanation, Observer
+from topsc.capture.explanation import Explanation
+from topsc.capture.observing import Observer
 from topsc.capture.wrappers import knows_itself, rewrapped
+from topsc.optimizers.fusing import fuse_optimizer
 
 Target = TypeVar("Target")
 
@@ -34,6 +36,9 @@ def fuse(target: Target, *, dropout: bool = False) -> Target:
     subject: Any = target
     if not isinstance(dropout, bool):
         raise TypeError(f"topsc.fuse's dropout must be True or False, not {dropout!r}")
+    if isinstance(subject, torch.optim.Optimizer):
+        fuse_optimizer(subject)
+        return target
     if isinstance(subject, type) and issubclass(subject, nn.Module):
         if not _serves(vars(subject).get("forward"), dropout):
             subject.forward = _fused_forward(subject.forward, dropout, replaces=True)  # type: ignore[method-assign]
@@ -48,7 +53,7 @@ def fuse(target: Target, *, dropout: bool = False) -> Target:
         return target
     if isinstance(subject, type) or not callable(subject):
         kind = f"the class {subject.__name__}" if isinstance(subject, type) else f"a {type(subject).__name__}"
-        raise TypeError(f"topsc.fuse takes a function, an nn.Module class or a module, not {kind}")
+        raise TypeError(f"topsc.fuse takes a function, an nn.Module class, a module or an optimizer, not {kind}")
     return _fused(subject, dropout)  # type: ignore[return-value]
 
 
@@ -56,7 +61,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Calls a function or a module once, fused, and tells what became of it. It need not have been through `fuse`.
 
     The result prints as a `.tops` file. It has `.regions`, each with its `.spec`, and `.left`, the calls that stay
-    with PyTorch, each with its `.reason`.
+    with PyTorch, each with its `.reason`. If the function runs a backward pass, `.backward` tells the same of that.
     """
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"topsc.explain takes a function or a module and then its arguments, not {function!r}")
@@ -65,13 +70,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     lending = (
         _blocks_entered(function) if isinstance(function, nn.Module) and not is_fused else contextlib.nullcontext()
     )
-    observer = Observer()
-    token = explanation.observer.set(observer)
-    try:
-        with lending, observer:
-            (function if is_fused else tracing.traced(function, False))(*args, **kwargs)
-    finally:
-        explanation.observer.reset(token)
+    with lending, Observer() as observer, coverage.unjudged():
+        (function if is_fused else tracing.traced(function, False))(*args, **kwargs)
     return observer.explanation
 
 

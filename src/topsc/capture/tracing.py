@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from torch._guards import CompileId
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import as_eager, loops
+from topsc.capture import as_eager, coverage, loops
 from topsc.capture.backend import compile_graph
 from topsc.capture.blocks import blocks
 
@@ -61,12 +62,17 @@ def traced(function: Callable[..., Any], dropout: bool) -> Callable[..., Any]:
     is_on = hasattr(context, "callback")
     if is_on:
         context.callback = _Tracer(context.callback, own.__code__, source, dropout)
-    compiled = context(own)
+    compiled, unjudged = context(own), True
 
     def entry(*args: Any, **kwargs: Any) -> Any:
+        nonlocal unjudged
         if not is_on or eval_frame._stance.stance == "force_eager":
             _warn(name, source, "is not fused by topsc: Dynamo is turned off")
-        return compiled(*args, **kwargs)
+        if not unjudged:
+            return compiled(*args, **kwargs)
+        unjudged = False
+        with coverage.judged(functools.partial(_warn, name, source)):
+            return compiled(*args, **kwargs)
 
     return entry
 
@@ -152,7 +158,7 @@ class _Tracer:
             result = ConvertFrameReturn(apply_to_code=False)
         if frame.f_code is self._root:
             # Dynamo follows a call into PyTorch's own code, such as `nn.Sequential`, but never starts or resumes there.
-            stops = (failed or _breaks() > breaks) and trace_rules.check(self._source) and not _has_blocks(owner)
+            stops = (failed or bool(_breaks() - breaks)) and trace_rules.check(self._source) and not _has_blocks(owner)
         else:
             given = list(frame.f_locals.values())
             has_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves(given))
@@ -162,7 +168,13 @@ class _Tracer:
                 and _has_work(loops.origin(frame.f_code))
                 and not _has_blocks(frame.f_locals.get("self"))
             )
-        if stops:
+        if any("torch.utils.checkpoint" in text for text in _breaks() - breaks) and not _has_blocks(owner):
+            self._warn(
+                frame.f_code,
+                "has a checkpoint whose function is not fused by topsc: it has a graph break or a side effect\n"
+                "hint: pass that function or module through topsc.fuse too",
+            )
+        elif stops:
             self._warn(
                 frame.f_code,
                 "is not fused by topsc, though what it calls may be: Dynamo gave up on it, as it does at a graph break "
@@ -200,8 +212,8 @@ def _has_blocks(module: object) -> bool:
     return isinstance(module, nn.Module) and any(blocks(module))
 
 
-def _breaks() -> int:
-    return sum(utils.counters["graph_break"].values())
+def _breaks() -> Counter[str]:
+    return Counter(utils.counters["graph_break"])
 
 
 def _hooks_in_force() -> tuple[bool, ...]:

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from topsc import capture
+from topsc.capture.trace import reasons
 
 _LIBRARIES = tuple(package.__path__[0] + os.sep for package in (torch, capture))
 _TRACEABLE = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "operator")
@@ -108,9 +109,9 @@ def changes_metadata(node: fx.Node) -> bool:
 def why_opaque(node: fx.Node) -> str:
     name = name_of(node)
     if watches_gradients(node):
-        return "it is a call to autograd"
+        return reasons.CALL_TO_AUTOGRAD
     if isinstance(node.target, HigherOrderOperator):
         if "autograd_function" in name:
             return "a custom autograd.Function keeps its own backward"
-        return "a checkpointed function runs as it is" if "checkpoint" in name else "it has a graph of its own"
-    return "it is a topsc op already" if name == "call_in_graph" else "it is not one of PyTorch's own ops"
+        return reasons.CHECKPOINT if "checkpoint" in name else "it has a graph of its own"
+    return reasons.OWN_OP if name == "call_in_graph" else "it is not one of PyTorch's own ops"

@@ -23,6 +23,10 @@ MUTATION = "it writes into a tensor that is seen elsewhere"
 FEW_ELEMENTS = "it writes some elements in place, where a region would copy them all"
 OVERWRITTEN = "a tensor that its backward pass could need is overwritten later"
 UNSEEN = "it runs outside the graphs that Dynamo captured"
+AUTOGRAD = "autograd runs it outside the regions"
+CALL_TO_AUTOGRAD = "it is a call to autograd"
+CHECKPOINT = "it is a checkpoint, whose body is fused on its own"
+OWN_OP = "it is a topsc op already"
 DATA_DEPENDENT = "a size or a number depends on the values in a tensor"
 
 _NATURES = {

@@ -40,12 +40,23 @@ def saves(node: fx.Node, values: Mapping[fx.Node, Any]) -> Saves:
             for mine, traced in zip(tensors_in(value), tensors_in(example(source)), strict=True):
                 if traced.requires_grad:  # an op in place would refuse a leaf
                     _Differentiable.apply(mine, torch.empty((), requires_grad=True))
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor.detach()), lambda _: _):
+        with _packing(packed):
             made = set(map(storage, tensors_in(call(node, given))))
         kept = set(map(storage, packed))
         arguments = [source for source, value in given.items() if set(map(storage, tensors_in(value))) & kept - made]
         return Saves(frozenset(arguments), bool(made & kept))
     return Saves()
+
+
+@contextlib.contextmanager
+def _packing(packed: list[Tensor]) -> Iterator[None]:
+    """All hooks on saved tensors are idle while a graph is compiled."""
+    were_idle = torch._C._autograd._saved_tensors_hooks_set_tracing(False)  # type: ignore[attr-defined]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor.detach()), lambda _: _):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(were_idle)  # type: ignore[attr-defined]
 
 
 class _Differentiable(torch.autograd.Function):
