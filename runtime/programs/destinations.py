@@ -16,6 +16,7 @@ from topsc.runtime.launch.prepared import Floats, PreparedCall
 from topsc.runtime.programs.programs import Job
 
 _SEARCH_STEPS = 1 << 20
+_MANY_TENSORS = 32  # with fewer, NumPy's calls cost more than a loop
 
 
 def check(op: str, job: Job, inputs: Sequence[Tensor], out: Sequence[Tensor]) -> None:
@@ -84,17 +85,29 @@ class Writer:
                 raise ShapeError(f"{op}: elements of {name} overlap each other (its strides are {tensor.stride()})")
         self.cleared: list[int] = []  # the addresses of the last call
         self.extents = [(place, extent(t)) for place, t in enumerate(tensors) if t.numel() and not t.is_meta]
+        self.lengths = np.array([length for _, length in self.extents], np.uint64)
+        self.is_alone = np.array([place in self.alone for place, _ in self.extents], bool)
         self.apart: Bounded[tuple[int, int, int], bool] = Bounded(4096)
         self.prepared = job.prepare()
 
     def __call__(self, tensors: Sequence[Tensor], floats: Floats) -> list[Tensor]:
         addresses = [tensors[place].data_ptr() for place, _ in self.extents]
         if addresses != self.cleared:
-            self._check_overlap(tensors, addresses)
+            if len(addresses) < _MANY_TENSORS or self._ranges_meet(addresses):
+                self._check_overlap(tensors, addresses)
             self.cleared = addresses
         results = self.prepared(tensors, floats)
         torch.autograd.graph.increment_version([tensors[place] for place in self.written])
         return results
+
+    def _ranges_meet(self, addresses: list[int]) -> bool:
+        """Whether the span of a tensor that must be alone meets another's. Gradients move at each step of a model."""
+        starts = np.array(addresses, np.uint64)
+        order = starts.argsort()
+        starts, is_alone = starts[order], self.is_alone[order]
+        ends = starts + self.lengths[order]
+        starts_inside = starts[1:] < np.maximum.accumulate(ends)[:-1]
+        return bool((starts_inside & is_alone[1:]).any() or ((starts[1:] < ends[:-1]) & is_alone[:-1]).any())
 
     def _check_overlap(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
         open_ranges: list[tuple[int, int, int]] = []

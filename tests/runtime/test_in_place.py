@@ -421,3 +421,15 @@ def test_the_new_words_are_still_names(each_backend):
 def test_a_mistake_is_found_at_load(text, cause):
     with pytest.raises(topsc.SpecError, match=cause):
         topsc.loads(text)
+
+
+def test_overlap_is_found_among_many_tensors_at_each_call():
+    add = topsc.loads("op add(mut xs: list, ys: list) { xs = [x + y for x, y in zip(xs, ys)] }").add
+    flat = torch.zeros(400)
+    xs, ys = list(flat[40:200].view(20, 8)), [flat[300:308]] * 20
+    add(xs, ys)
+    for start in (36, 40, 100, 196):
+        with pytest.raises(topsc.ShapeError, match="overlaps"):
+            add(xs, [*ys[1:], flat[start : start + 8]])
+    for start in (32, 200, 304):
+        add(xs, [*ys[1:], flat[start : start + 8]])
