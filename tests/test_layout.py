@@ -15,7 +15,7 @@ ORDER = """
     dsl.semantics dsl.builtins dsl.check
     codegen.cost codegen.lower codegen.schedule codegen.analysis codegen.kernel codegen.emit codegen
     runtime runtime.host runtime.launch runtime.programs runtime.dispatch runtime.call runtime.distributed
-    reports api accuracy capture.aten capture.trace capture.regions capture
+    reports api accuracy optimizers capture.aten capture.trace capture.regions capture
     export export.variants export.writers bench cli cli.commands
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "src" / "topsc"

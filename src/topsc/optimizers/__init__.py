@@ -1,0 +1,1 @@
+"""`topsc.fuse` for the optimizers of `torch.optim`."""
