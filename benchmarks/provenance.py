@@ -24,6 +24,7 @@ def current(rehearse: bool) -> Record:
         "torch": str(torch.__version__),
         "triton": importlib.import_module("triton").__version__,
         "liger": metadata.version("liger-kernel") if importlib.util.find_spec("liger_kernel") else None,
+        "transformers": metadata.version("transformers") if importlib.util.find_spec("transformers") else None,
         "source": _digest(),
         "commit": _commit(),
     }

@@ -21,6 +21,7 @@ from pathlib import Path
 import measuring
 import provenance
 import torch
+import training
 import workloads
 from slices import journal as events
 from slices.journal import BAD, FINISHED, PASSED, SKIPPED, Journal
@@ -30,7 +31,14 @@ from topsc.bench import session, tables
 from topsc.bench.workload import Record
 
 HERE = Path(__file__).resolve().parent
-LIMITS = {"smoke": 120, measuring.STEP: 300, "gpu-tests": 180, "tests": 300, "sanitizer": 240}
+LIMITS = {
+    "smoke": 120,
+    measuring.STEP: 300,
+    "gpu-tests": 180,
+    training.STEP: training.LIMIT,
+    "tests": 300,
+    "sanitizer": 240,
+}
 """The steps in order, with the seconds that one unit may take."""
 UNFINISHED = 3
 _TOOLS = ("memcheck", "racecheck")
@@ -54,6 +62,7 @@ def steps(options: argparse.Namespace) -> dict[str, Step]:
         "smoke": dict(command=[*smoke, "--serve", *names], environment=shared, jobs=min(options.jobs, len(names))),
         measuring.STEP: dict(command=timed, environment=compiling, jobs=min(options.jobs, len(names))),
         "gpu-tests": dict(command=[*pytest, "-m", "gpu"], environment=plugin | compiling, jobs=options.jobs),
+        training.STEP: dict(command=training.command(rehearse)),
         "tests": dict(command=[*pytest, "-m", "not gpu"], environment=plugin | shared, jobs=options.jobs, quiet=True),
         "sanitizer": dict(commands=checked, environment=uncached, jobs=options.jobs),
     }
@@ -103,7 +112,8 @@ def nothing_works(journal: Journal) -> bool:
 
 
 def results_of(journal: Journal) -> Record:
-    return measuring.gathered(journal, session.begin(None)) | {"setups": journal.setups}
+    others = {"setups": journal.setups, training.STEP: training.records_of(journal)}
+    return measuring.gathered(journal, session.begin(None)) | others
 
 
 def summary(journal: Journal) -> list[str]:
@@ -133,12 +143,15 @@ def report(journal: Journal, folder: Path) -> bool:
     """Writes and prints what all slices have found so far, and says whether anything failed."""
     results, lines = results_of(journal), summary(journal)
     timed = [table.text() for table in tables.tables(results) if table.part in ("gpu", "decode")]
+    timed += [training.table(journal).text()] if results[training.STEP] else []
     failures = {
         f"{step}: {unit} {outcome.status}: {outcome.cause}": outcome.detail
         for step, outcomes in journal.outcomes.items()
         for unit, outcome in outcomes.items()
         if outcome.status in BAD
     }
+    off = training.disagreements(results[training.STEP])
+    failures |= {f"{training.STEP}: {unit} is off: {cause}": "" for unit, cause in off.items()}
     details = [f"==== {line}\n{detail}" for line, detail in failures.items()]
     (folder / "report.txt").write_text("\n\n".join(["\n".join(lines), *timed, *details]) + "\n")
     measuring.save(results, folder / "results.json")
@@ -177,7 +190,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.ArgumentParser, argparse.Nam
         metavar="STEP[:SECONDS],...",
         help="the steps in order, each with its most time in this slice (default: %(default)s)",
     )
-    add("--limit", type=seconds, metavar="SECONDS", help="the time for one workload or test (default: 120 to 300)")
+    add("--limit", type=seconds, metavar="SECONDS", help="the time for one workload or test (default: 120 to 900)")
     add("--jobs", type=int, default=max(1, min(12, _cores() * 3 // 4)), help="processes at a time")
     add("--pytest", type=shlex.split, default=[], metavar="WORDS", help="for pytest, as in --pytest='tests/trust -k f'")
     add("--retry", action="store_true", help="run again, in the chosen steps, what did not pass")

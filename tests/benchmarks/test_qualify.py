@@ -48,7 +48,7 @@ def test_slices_add_up_in_order_of_worth_in_a_folder_that_is_carried(command, tm
     shutil.move(tmp_path / "out", tmp_path / "carried")
     command.scripts.clear()
     assert command(out="carried", commit="a copy of the same source") == command(out="carried") == 0
-    assert command.ran() == ["smoke", "benchmark", "benchmark", "gpu-tests", "tests", "sanitizer"]
+    assert command.ran() == ["smoke", "benchmark", "benchmark", "gpu-tests", "training", "tests", "sanitizer"]
 
 
 def test_a_step_with_a_time_of_its_own_leaves_the_rest_to_the_next(command):
@@ -90,7 +90,7 @@ def test_sources_that_are_mixed_on_request_are_named_from_then_on(command, capsy
     command("--mix-sources", source="bbb")
     capsys.readouterr()
     assert command(source="bbb") == 0
-    assert "Mixed sources: 1 units of aaa, 4 units of bbb" in capsys.readouterr().out
+    assert "Mixed sources: 1 units of aaa, 5 units of bbb" in capsys.readouterr().out
 
 
 def test_the_times_of_separate_units_make_one_table(tmp_path, capsys):
