@@ -378,9 +378,10 @@ def test_a_graph_that_saved_a_parameter_sees_the_step(shape, each_backend):
 
 
 @pytest.mark.slow
-def test_a_compiled_function_may_call_the_step():
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_the_step_may_be_compiled(is_direct):
     ours, plain = pair(AdamW)
-    step = torch.compile(lambda: ours.step(), backend="eager")
+    step = torch.compile(ours.step if is_direct else lambda: ours.step(), backend="aot_eager")
     for seed in range(3):
         give_gradients(ours, seed), give_gradients(plain, seed)
         step(), plain.step()

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch.optim import Optimizer
 
 from topsc.optimizers.methods import METHODS, UpdateMethod
@@ -58,9 +59,13 @@ class _FusedStep:
         self.__name__, self.__doc__ = "step", method.kind.step.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(self._called(), *args, **kwargs)
+
+    @torch.compiler.disable  # the Dynamo of torch 2.11 fails on setting an attribute of what is held weakly
+    def _called(self) -> Optimizer:
         optimizer = self._optimizer()
         optimizer._opt_called = True
-        return self._step(optimizer, *args, **kwargs)
+        return optimizer
 
     def reduced(self, protocol: int) -> Any:
         """A copy or a pickle of the optimizer gets a step of its own."""
