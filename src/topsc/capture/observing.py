@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 from topsc.api.ops import Op
 from topsc.capture.explanation import BackwardPass, Explanation, Left, Region
@@ -20,6 +22,8 @@ from topsc.capture.trace import reasons, symbols
 from topsc.capture.trace.nodes import storage, tensors_in
 from topsc.capture.trace.recording import moves_data
 from topsc.capture.trace.roles import Kept, Work
+from topsc.reports.inspection import inspect
+from topsc.runtime.call import arguments
 from topsc.runtime.host.private import is_traced
 
 
@@ -102,17 +106,17 @@ class Observer(TorchDispatchMode):
         self, op: Op, called: Op, spec: str, args: Sequence[Any], work: list[Work], line: str
     ) -> Callable[[Any], None]:
         """`called` is `op` as this region runs it. The function that it gives is to be shown the results."""
-        if not torch.is_grad_enabled():
-            args = [argument.detach() if isinstance(argument, Tensor) else argument for argument in args]
-        plans, ops = called.inspect(*args), tuple(item.op for item in work)
-        region = Region(op.__name__, spec, op, ops, self._bytes(work), tuple(plans.forward), line)
+        bound = called.bind(arguments.named(called.spec, tree_map_only(Tensor, _outline, args), {}))
+        plans = functools.partial(inspect, called.spec, bound, [], "sm_90", called.fates)
+        ops = tuple(item.op for item in work)
+        region = Region(op.__name__, spec, op, ops, self._bytes(work), tuple(plans().forward), line)
         self._pass().regions.append(region)
 
         @torch.compiler.disable
-        def start(*_: Any) -> None:
+        def start(cotangents: Sequence[Tensor | None]) -> None:
             if observer() is self:
                 self._reported += 1
-                self._pass().regions.append(replace(region, launches=tuple(plans.backward)))
+                self._pass().regions.append(replace(region, launches=tuple(plans(cotangents).backward)))
 
         @torch.compiler.disable
         def stop(*_: Any) -> None:
@@ -131,6 +135,15 @@ class Observer(TorchDispatchMode):
             for item in work
             for itemsize, extents in item.tensors
         )
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    """It is planned for as the tensor is, and holds no memory."""
+    memory = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta")
+    made = torch.empty(0, dtype=tensor.dtype, device="meta").set_(
+        memory, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    return made.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -185,7 +185,10 @@ class Inspection:
     __repr__ = __str__
 
 
-def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | None = None) -> Inspection:
+def inspect(
+    spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | None = None, cotangents: Tensors | None = None
+) -> Inspection:
+    """With no `cotangents`, each result gets one that lies as it does."""
     written = bound.instance.graph
     target = _target(arch)
     seed = torch.empty((), dtype=torch.int64, device=_META)
@@ -203,7 +206,8 @@ def inspect(spec: Spec, bound: Bound, out: Tensors, arch: str, fates: Fates | No
         results = allocate(inputs, ())
     count = len(job.program.graph.outputs)
     silent = {*derivation.inert, *range(count, derivation.count)}
-    cotangents = [None if index in silent else _like(results[index]) for index in range(derivation.count)]
+    if cotangents is None:
+        cotangents = [None if index in silent else _like(results[index]) for index in range(derivation.count)]
     known = [*inputs, *results]
     stage = derivation.backward(tuple(cotangent is not None for cotangent in cotangents), False)
     given = stage.gather([*(known[place] for place in derivation.kept), *cotangents])
