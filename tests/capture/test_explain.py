@@ -46,7 +46,7 @@ def test_the_printed_report_is_a_tops_file(name):
         ("writes_a_cache", "setitem", "writes into a tensor"),
         ("custom_backward", "autograd_function_apply", "keeps its own backward"),
         ("checkpoint", "tag_activation_checkpoint", "checkpointed"),
-        ("sorts_and_scans", "cumsum", "no counterpart in the language"),
+        ("sorts_and_scans", "cumprod", "no counterpart in the language"),
         ("complex_numbers", "mul", "complex64"),
         ("data_dependent_shape", "index", "outside the graphs"),
     ],
@@ -63,7 +63,7 @@ def test_regions_and_what_is_left_point_at_the_users_line():
 
 
 def test_launches_and_bytes_are_counted_before_and_after():
-    report = topsc.explain(lambda x, y: (F.silu(x) * y).cumsum(0), torch.ones(100), torch.ones(100))
+    report = topsc.explain(lambda x, y: (F.silu(x) * y).cumprod(0), torch.ones(100), torch.ones(100))
     assert (report.eager_launches, report.launches, report.share) == (3, 2, 2 / 3)
     assert (report.eager_bytes, report.bytes) == (400 * (2 + 3 + 2), 400 * (3 + 2))
 
