@@ -14,9 +14,9 @@ from topsc.capture.trace.survey import survey
 
 def fused(function, **settings):
     torch._dynamo.reset()
-    compiled = torch.compile(function, backend="topsc", options={"dropout": True}, **settings)
-    compiled._topsc_unfused = function  # so that `explain` calls it as it is
-    return compiled
+    if settings:
+        return torch.compile(function, backend="topsc", options={"dropout": True}, **settings)
+    return topsc.fuse(function, dropout=True)
 
 
 def seeded(function, *arguments, seed=1):

@@ -13,10 +13,11 @@ from topsc.capture import coverage
 from topsc.capture.building import Builder
 from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.observing import observer
+from topsc.capture.overlaps import checking_overlaps
 from topsc.capture.trace import modes, reasons
 from topsc.capture.trace.nodes import examples, line_of, name_of
 from topsc.capture.trace.products import write_out_copies
-from topsc.capture.trace.roles import Kept
+from topsc.capture.trace.roles import Covered, Kept
 from topsc.capture.trace.survey import survey
 from topsc.capture.trace.symbols import Numbers
 from topsc.runtime.dispatch.autograd import Fused
@@ -32,6 +33,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
 
     `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here.
     """
+    restore_checkpoints(module.graph, module, lambda body: compile_graph(body, (), **settings))
     numbers = Numbers(module.graph)
     numbers.answer_size_questions()
     write_out_copies(module.graph, numbers)
@@ -49,8 +51,9 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     if any(tensor.requires_grad for tensor in examples(module.graph.nodes)):
         # Newest first, a checkpoint might be recomputed by a later graph, which saves other tensors.
         _frames._set_lru_cache(False)
-    restore_checkpoints(builder.graph, module, lambda body: compile_graph(body, (), **settings))
     run, roles = fx.GraphModule(module, builder.graph, "Fused").forward, builder.roles
+    if any(isinstance(role, Covered) and role.targets for role in roles.values()):
+        run = checking_overlaps(run, module)
     if modes.has_switches(module.graph):
         run = modes.restoring(run)
     kept = [

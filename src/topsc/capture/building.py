@@ -26,7 +26,7 @@ from topsc.capture.trace.precision import Precision
 from topsc.capture.trace.roles import Covered, ViewRole, Work
 from topsc.capture.trace.survey import Survey
 from topsc.capture.trace.symbols import Numbers
-from topsc.dsl.transforms.keeping import Fates
+from topsc.dsl.transforms.keeping import Fate, Fates
 from topsc.grammar.errors import SpecError
 
 
@@ -41,7 +41,7 @@ class Builder:
         self.handed: dict[Step, dict[fx.Node, Any]] = defaultdict(dict)
         self.refused: dict[fx.Node, str] = {}
         self.hubless: set[fx.Node] = set()
-        steps = with_hubs(cut(self.roles), found, hubless)
+        steps = with_hubs(cut(self.roles, self.memory), found, hubless)
         self.biases = {
             node: bias for step in steps if isinstance(step, RegionCut) for node, bias in step.biases.items()
         }
@@ -68,7 +68,7 @@ class Builder:
         return self.handed[reader][node] if node in self.handed[reader] else self.made[node]
 
     def _refuse(self, region: RegionCut, error: Exception) -> None:
-        self.made |= dict.fromkeys(region.results)
+        self.made |= dict.fromkeys(region.members)
         if region.handouts or region.biases:
             self.hubless |= {*region.biases, *(handout.path[0] for handout in region.handouts)}
             return
@@ -91,6 +91,19 @@ class Builder:
         role = self.roles[node]
         assert isinstance(role, Covered)
         return role
+
+    def _tensor_of(self, node: fx.Node, region: RegionCut) -> fx.Node:
+        """What the region is given of a tensor that it writes, perhaps several times."""
+        while node in region.members and (into := self._covered(node).into) is not None:
+            node = into
+        return node
+
+    def _updates(self, region: RegionCut) -> dict[Term, Term]:
+        last: dict[fx.Node, Term] = {}
+        for node in region.members:
+            role = self._covered(node)
+            last |= {self._tensor_of(node, region): role.terms[0]} if role.into else role.statistics
+        return {_leaf(tensor): term for tensor, term in last.items()}
 
     def _written(self, region: RegionCut, work: list[Work]) -> Written:
         inside = region.views.union(region.members).difference(self.handed[region])
@@ -118,7 +131,7 @@ class Builder:
         orders = [order for result in results for order in result.orders]
         exact = [self.precision.is_exact(term) for term in terms]
         views = [_leaf(handout.path[-1]) for handout in region.handouts]
-        return write([*terms, *views], orders, exact, resolve, [item.op for item in work])
+        return write([*terms, *views], orders, exact, resolve, [item.op for item in work], self._updates(region))
 
     def _call(self, region: RegionCut) -> None:
         work = [item for node in region.members for item in self._covered(node).work]
@@ -137,6 +150,7 @@ class Builder:
         for node in region.results:
             value = example(node)
             self.made[node] = next(items) if isinstance(value, Tensor) else [next(items) for _ in value]
+        self.made |= {x: self.made[self._tensor_of(x, region)] for x in region.members if self._covered(x).into}
         for handout in region.handouts:
             self.handed[handout.reader][handout.path[-1]] = next(items)
 
@@ -147,8 +161,11 @@ class Builder:
         read = {source for node in (*region.members, *region.views) for source in node.all_input_nodes}
         unread = set(region.biases.values()) - read
 
-        def fates(nodes: list[fx.Node]) -> Any:
-            return tuple("kept" if x in unread else self.custody.fate(x, region.members) for x in nodes)
+        known: dict[fx.Node, Fate] = dict.fromkeys(unread, "kept")
+        known |= {target: "volatile" for node in region.members for target in self._covered(node).targets}
+
+        def fates(nodes: list[fx.Node]) -> tuple[Fate, ...]:
+            return tuple(known.get(node) or self.custody.fate(node, region.members) for node in nodes)
 
         return Fates(
             fates(inputs), fates(results), tuple([*inputs, *results].index(h.path[0]) for h in region.handouts)
@@ -162,6 +179,8 @@ class Builder:
     def _argument(self, value: Any, region: RegionCut) -> Any:
         if isinstance(value, Leaf):
             source = self._given(value.node, region)
+            if any(value.node in self._covered(node).statistics for node in region.members):
+                return self.graph.call_function(getattr, (source, "data"))  # as in eager, its version stays
             return source if value.item is None else self._item(source, value.item)
         given = (source for node in (*region.members, *region.views) for source in node.all_input_nodes)
         return self.numbers.node(value, self.graph, self.made.__getitem__, given)

@@ -27,6 +27,7 @@ def restore_checkpoints(graph: fx.Graph, module: fx.GraphModule, compiler: Compi
                 body = module.get_submodule(node.args[0].target)
                 assert isinstance(body, fx.GraphModule)
                 node.target, node.args = _checkpointing(compiler(body), body.meta), node.args[1:]
+                node.meta["is_checkpoint"] = True
                 fused.update(body.modules())
     for other in module.children():
         if isinstance(other, fx.GraphModule) and other not in fused:

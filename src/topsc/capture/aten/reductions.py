@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -163,6 +164,18 @@ def plain_batch_norm(out: Any, x: Term, weight: Any, bias: Any, training: bool, 
 def batch_norm(out: Any, x: Term, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any) -> Any:
     if not training:
         return frozen_batch_norm(out, x, weight, bias, mean, var, *rest)
-    if mean is not None or var is not None:
-        raise Inexpressible("it updates its running statistics")
     return plain_batch_norm(out, x, weight, bias, training, *rest)
+
+
+def running_statistics(x: Term, mean: Term, var: Term, momentum: Any) -> list[Term]:
+    """What a batch norm in training leaves in them. The batch's own are those with which it normalises."""
+    axes = [0, *range(2, len(x.shape))]
+    count = math.prod(x.shape[axis] for axis in axes)
+    average = reshape(reduce("mean", x, axes, True, x.dtype), mean.shape)
+    spread = reshape(reduce("var", x, axes, True, x.dtype, ", correction=0"), var.shape)
+    unbiased = formula("{0} * ({1} / ({1} - 1))", "variance", x.dtype, spread, count)
+    blend = "(1 - {2}) * {0} + {2} * {1}"
+    return [
+        cast(formula(blend, "running", torch.promote_types(old.dtype, x.dtype), old, new, momentum), old.dtype)
+        for old, new in ((mean, average), (var, unbiased))
+    ]

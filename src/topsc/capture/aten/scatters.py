@@ -97,6 +97,17 @@ def index_fill(out: Tensor, x: Term, dim: int, index: Term, value: Any) -> Term:
 @rule("index_put.default")
 def index_put(out: Tensor, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False) -> Term:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        raise Inexpressible("its index is a mask")
+        *before, mask = indices
+        if (
+            any(before)
+            or mask is None
+            or mask.dtype != torch.bool
+            or accumulate
+            or values.shape
+            or values.dtype != x.dtype
+        ):
+            raise Inexpressible("its index is a mask")
+        mask = reshape(mask, [*mask.shape, *[1] * (len(x.shape) - len(before) - len(mask.shape))])
+        return formula("where({0}, {1}, {2})", "masked", x.dtype, mask, values, x)
     table, index, axis = merged(x, indices)
     return reshape(_into_slices(table, index, values, _axis(table, axis), accumulate), x.shape)

@@ -98,6 +98,14 @@ class Concat(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Splice(Term):
+    """Its first operand, with the second in the place of as many elements from `start` on."""
+
+    axis: int
+    start: Extent
+
+
+@dataclass(frozen=True, eq=False)
 class Pad(Term):
     axis: int
     before: Extent

@@ -16,7 +16,7 @@ _MOST_NODES = 256
 _MOST_ROUTES = 8  # each step of a stencil multiplies the places at which the steps before it are worked out
 _MOST_REDUCTIONS = 6  # in a chain; each one may take a launch that works out all that came before
 
-_MOVING = (terms.Slice, terms.Pad, terms.Shift, terms.Take, terms.TakeAlong, terms.Put, terms.PutAlong)
+_MOVING = (terms.Slice, terms.Splice, terms.Pad, terms.Shift, terms.Take, terms.TakeAlong, terms.Put, terms.PutAlong)
 _REDUCING = (terms.Reduce, terms.Norm, terms.Ranking, terms.ScatterAdd)
 
 Route = tuple[fx.Node, ...]

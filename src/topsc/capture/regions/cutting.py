@@ -15,6 +15,8 @@ from torch import fx
 
 from topsc.capture.regions.budget import Budget
 from topsc.capture.regions.holding import Holding
+from topsc.capture.regions.writes import Writes
+from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import examples, watches_gradients
 from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, is_barrier
 
@@ -59,25 +61,40 @@ class RegionCut:
 Step = fx.Node | RegionCut
 
 
-def cut(roles: Mapping[fx.Node, Role]) -> list[Step]:
+def cut(roles: Mapping[fx.Node, Role], memory: Aliases) -> list[Step]:
     """Regions and single nodes, in the order in which they are to run."""
     steps: list[Step] = []
     stretch: list[fx.Node] = []
     budget, holdings = Budget(), [Holding(list(roles), growth) for growth in (1, 1024)]
+    writes = Writes(roles, memory)
     for node, role in roles.items():
+        if not writes.admits(node):
+            steps += _Stretch(stretch, roles, holdings, writes.after).steps
+            stretch, writes = [], Writes(roles, memory)
         stretch.append(node)
+        writes.add(node)
         # A hook on a tensor would miss the gradient from readers inside the region that makes it.
         is_watched = any(map(watches_gradients, node.users))
         if budget.is_spent_by(node, role) or node.op == "output" or is_barrier(role) or is_watched:
-            steps += _Stretch(stretch, roles, holdings).steps
-            stretch = []
+            steps += _Stretch(stretch, roles, holdings, writes.after).steps
+            stretch, writes = [], Writes(roles, memory)
     return steps
 
 
 class _Stretch:
-    """A run of nodes at whose end all that is needed later must have been stored."""
+    """A run of nodes at whose end all that is needed later must have been stored.
 
-    def __init__(self, nodes: list[fx.Node], roles: Mapping[fx.Node, Role], holdings: list[Holding]) -> None:
+    `writers` has the nodes that write a tensor in place, each with the earlier readers of that tensor.
+    """
+
+    def __init__(
+        self,
+        nodes: list[fx.Node],
+        roles: Mapping[fx.Node, Role],
+        holdings: list[Holding],
+        writers: Mapping[fx.Node, list[fx.Node]],
+    ) -> None:
+        self.writers = writers
         self.roles, self.places = roles, {node: place for place, node in enumerate(nodes)}
         self.steps: list[Step] = []
         self.waiting: dict[fx.Node, None] = {}
@@ -88,6 +105,8 @@ class _Stretch:
                 self.due[node] = self.places[node]
             elif times := [self._due(user) for user in node.users if user in self.due or user not in self.places]:
                 self.due[node] = min(times)
+            elif node in writers:
+                self.due[node] = len(nodes) - 1
 
         for node in nodes:
             if node in self.due and not isinstance(roles[node], Kept):
@@ -108,7 +127,7 @@ class _Stretch:
 
     def _is_seen_at_end(self, node: fx.Node) -> bool:
         last = len(self.places) - 1
-        return any(
+        return node in self.writers or any(
             user not in self.places or (self.places[user] == last and isinstance(self.roles[user], Kept))
             for user in node.users
         )
@@ -124,8 +143,12 @@ class _Stretch:
                     (pending if isinstance(self.roles[user], ViewRole) else readers).append(user)
         return readers
 
+    def _is_in_place(self, node: fx.Node) -> bool:
+        role = self.roles[node]
+        return isinstance(role, Covered) and role.into is not None
+
     def _is_stored_anyway(self, node: fx.Node) -> bool:
-        return any(
+        return self._is_in_place(node) or any(
             reader not in self.places or isinstance(self.roles[reader], Kept) or self.due[reader] != self.due[node]
             for reader in self._readers(node)
         )
@@ -139,7 +162,7 @@ class _Stretch:
             is_view = node in self.places and isinstance(self.roles[node], ViewRole)
             if node not in found and (node in self.waiting or is_view):
                 found.add(node)
-                pending += node.all_input_nodes
+                pending += [*node.all_input_nodes, *self.writers.get(node, ())]
         return sorted(found, key=self.places.__getitem__)
 
     def _provide(self, needed: list[fx.Node]) -> None:
@@ -160,6 +183,5 @@ class _Stretch:
                 del self.waiting[node]
         for members in by_device.values():
             inside = set(members)
-            self.steps.append(
-                RegionCut(members, views, [x for x in members if not inside.issuperset(self._readers(x))])
-            )
+            results = [x for x in members if not (self._is_in_place(x) or inside.issuperset(self._readers(x)))]
+            self.steps.append(RegionCut(members, views, results))

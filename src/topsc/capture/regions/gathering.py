@@ -19,7 +19,7 @@ from topsc.capture.aten.extents import constant, depends_on_data, is_same
 from topsc.capture.regions.cutting import Handout, Path, RegionCut, Step
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import example, examples, is_plain
-from topsc.capture.trace.roles import Kept, ViewRole, is_barrier
+from topsc.capture.trace.roles import Covered, Kept, ViewRole, is_barrier, viewed_by
 from topsc.capture.trace.survey import Survey
 
 _MOST_HANDOUTS = 12
@@ -51,6 +51,9 @@ class _Gatherer:
         self.hubs_before: dict[Step, dict[object, RegionCut]] = {}
         self.unsafe = self.memory.of(
             *(x for node in self.roles if is_barrier(self.roles[node]) for x in node.all_input_nodes)
+        )
+        self.unsafe |= self.memory.of(
+            *(x for role in self.roles.values() if isinstance(role, Covered) for x in role.targets)
         )
         self.ends: dict[Step, frozenset[fx.Node]] = {}
         for step in reversed(steps):
@@ -122,7 +125,7 @@ class _Gatherer:
                 continue
             elif isinstance(role, ViewRole):
                 is_differentiable = example(user) is example(node) or all(x.grad_fn for x in examples([user]))
-                if node in _sources(role) and is_differentiable:
+                if node in viewed_by(role) and is_differentiable:
                     self._follow((*path, user), uses)
             elif step and self._is_recorded(step) and (isinstance(step, RegionCut) or self._takes_any_view(user, path)):
                 uses.paths.setdefault(step, []).append(path)
@@ -185,7 +188,3 @@ class _Gatherer:
 
 def _nodes(step: Step) -> list[fx.Node]:
     return step.members if isinstance(step, RegionCut) else [step]
-
-
-def _sources(role: ViewRole) -> set[fx.Node]:
-    return {term.node for term in terms.walk(role.terms) if isinstance(term, terms.Leaf)}

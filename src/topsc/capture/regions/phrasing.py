@@ -62,6 +62,8 @@ def phrase(term: Term, shapes: Sequence[Shape], unknowns: Unknowns) -> TermPhras
             parts = ", ".join(f"{{{place}}}" for place in range(len(shapes)))
             shape = replaced(x, axis, sum((part[axis] for part in shapes), ZERO))
             return TermPhrase(shape, f"concat([{parts}], axis={from_end(len(x), [axis])})", "joined")
+        case terms.Splice():
+            return _splice(term, shapes, unknowns)
         case terms.Pad(axis=axis):
             widths = unknowns.like(term.before), unknowns.like(term.after)
             text = f"pad({{0}}, {{s[0]}}, {{s[1]}}, axis={axis}, value={literal(term.value)})"
@@ -150,6 +152,17 @@ def _reshape(term: Term, x: Shape, unknowns: Unknowns) -> TermPhrase:
     while items and items[-1] == ":":
         items.pop()
     return TermPhrase(tuple(shape), f"{{0}}[{', '.join(items)}]" if items else "{0}", "widened")
+
+
+def _splice(term: terms.Splice, shapes: Sequence[Shape], unknowns: Unknowns) -> TermPhrase:
+    axis, (x, part) = term.axis, shapes
+    _equate_off(axis, shapes, unknowns)
+    is_last = is_same(term.start + term.operands[1].shape[axis], term.shape[axis])
+    start = x[axis] - part[axis] if is_last else unknowns.like(term.start)
+    lead = ":, " * axis
+    before, after = [f"{{0}}[{lead}:{{s[0]}}]"] * (start != 0), [f"{{0}}[{lead}{{s[1]}}:]"] * (not is_last)
+    text = f"concat([{', '.join([*before, '{1}', *after])}], axis={axis})"
+    return TermPhrase(x, text, "updated", (start, start + part[axis]))
 
 
 def _slice(term: terms.Slice, x: Shape, unknowns: Unknowns) -> TermPhrase:

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,12 +41,14 @@ def write(
     exact: Sequence[bool],
     resolve: Callable[[Term], Term],
     ops: Sequence[str],
+    updates: Mapping[Term, Term],
 ) -> Written:
     """`resolve` looks through the leaves that lie inside the region. `ops` are ATen's names for the work in it.
 
-    The results that have no order are the last, and are handed out as views.
+    The results that have no order are the last, and are handed out as views. `updates` has the last value of each
+    leaf that is written in place.
     """
-    writer = _Writer(results, resolve)
+    writer = _Writer(results, resolve, updates)
     returned = [writer.result(term, order) for term, order in zip(writer.results, orders, strict=False)]
     returned = [f"exact({text})" if is_exact else text for text, is_exact in zip(returned, exact, strict=True)]
     if views := [writer.texts[term] for term in writer.results[len(orders) :]]:
@@ -56,15 +58,15 @@ def write(
     ending = f"return {', '.join(returned)}"
     if len(ending) + 4 > _WIDTH and len(returned) > 1:
         ending = f"return ({_listed(returned, 4)})"
-    body = "".join(f"    {line}\n" for line in [*writer.lines, ending])
+    body = "".join(f"    {line}\n" for line in [*writer.lines, *[ending] * bool(returned)])
     body = _KEYWORD.sub(lambda match: match[0].lower(), body).replace("'", '"')
     parameters = [f"{name}: {kind}" for name, kind, _ in writer.parameters]
     types = [writer.type_of(term) for term in writer.results]
     name = f"{_title(ops)}_{hashlib.sha256(repr((parameters, types, body)).encode()).hexdigest()[:4]}"
-    result = types[0] if len(types) == 1 else f"({', '.join(types)})"
-    header = f"op {name}({', '.join(parameters)}) -> {result} {{"
+    result = f" -> {types[0]}" if len(types) == 1 else f" -> ({', '.join(types)})" * bool(types)
+    header = f"op {name}({', '.join(parameters)}){result} {{"
     if len(header) > _WIDTH:
-        header = f"op {name}({_listed(parameters, 0)}) -> {result} {{"
+        header = f"op {name}({_listed(parameters, 0)}){result} {{"
     return Written(name, f"{header}\n{body}}}\n", [value for *_, value in writer.parameters])
 
 
@@ -80,7 +82,7 @@ def _title(ops: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, results: Sequence[Term], resolve: Callable[[Term], Term]) -> None:
+    def __init__(self, results: Sequence[Term], resolve: Callable[[Term], Term], updates: Mapping[Term, Term]) -> None:
         self.resolve, self.results = resolve, [resolve(term) for term in results]
         self.unknowns = Unknowns()
         self.shapes: dict[Term, Shape] = {}
@@ -89,18 +91,22 @@ class _Writer:
         self.parameters: list[tuple[str, str, Any]] = []
         self.lines: list[str] = []
 
-        order = list(walk(self.results, resolve))
+        self.updates = {resolve(leaf): resolve(term) for leaf, term in updates.items()}
+        order = list(walk([*self.results, *self.updates.values(), *self.updates], resolve))
         leaves = [term for term in order if isinstance(term, Leaf)]
         for leaf in leaves:
             self.shapes[leaf] = tuple(map(self.unknowns.fresh, leaf.shape))
         phrases = {term: self._phrase(term) for term in order if not isinstance(term, Leaf)}
+        for tensor, value in self.updates.items():
+            for old, new in zip(self.shapes[tensor], self.shapes[value], strict=True):
+                self.unknowns.equate(old, new)
         mentioned = itertools.chain(*self.shapes.values(), *(said.sizes for said in phrases.values()))
         passed = self.unknowns.settle([self.shapes[leaf] for leaf in leaves], mentioned)
 
         for leaf in leaves:
             is_weight = isinstance(example(leaf.node), torch.nn.Parameter)
-            self.texts[leaf] = self._fresh("weight" if is_weight else "x")
-            self.parameters.append((self.texts[leaf], self.type_of(leaf), leaf))
+            self.texts[leaf] = self._fresh("weight" if is_weight else "state" if leaf in self.updates else "x")
+            self.parameters.append(("mut " * (leaf in self.updates) + self.texts[leaf], self.type_of(leaf), leaf))
         self.parameters += [(self.unknowns.names[size], "int", self.unknowns.extents[size]) for size in passed]
         for pair in dict.fromkeys(tuple(map(self.unknowns.text, pair)) for pair in self.unknowns.required):
             if pair[0] != pair[1]:
@@ -108,6 +114,18 @@ class _Writer:
         uses = self._uses(phrases)
         for term, said in phrases.items():
             self._say(term, said, uses[term])
+        self._update()
+
+    def _update(self) -> None:
+        """All at once and at the end, so that every other line sees the old values."""
+        names = [self.texts[leaf] for leaf in self.updates]
+        values = [self.texts[term] for term in self.updates.values()]
+        for term in self.results:
+            if self.texts[term] in names:
+                self.lines.append(f"{(old := self._fresh('old'))} = {self.texts[term]}")
+                self.texts[term] = old
+        if names:
+            self.lines.append(f"{', '.join(names)} = {', '.join(values)}")
 
     def _phrase(self, term: Term) -> TermPhrase:
         said = phrase(term, [self.shapes[self.resolve(x)] for x in term.operands if isinstance(x, Term)], self.unknowns)
@@ -116,7 +134,7 @@ class _Writer:
 
     def _uses(self, phrases: dict[Term, TermPhrase]) -> Counter[Term]:
         """How often each term's text would appear. A result counts twice, so that it gets a name."""
-        uses = Counter(self.results * 2)
+        uses = Counter([*self.results, *self.updates.values()] * 2)
         for term, said in reversed(phrases.items()):
             for place, operand in enumerate(term.operands):
                 if isinstance(operand, Term):

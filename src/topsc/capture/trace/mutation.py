@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor, fx
 
-from topsc.capture.aten.terms import Inexpressible, Leaf
+from topsc.capture.aten.terms import Leaf
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import example, examples, is_plain, storage
 from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole
@@ -36,27 +36,35 @@ class Aliases:
         for place in self.of(node):
             self.holders[place].append(node)
 
-    def replace(self, target: fx.Node, writer: fx.Node) -> None:
-        """Lets an in-place op make a new tensor instead, and points the later readers of `target` at it.
+    def is_private(self, target: fx.Node, writer: fx.Node) -> bool:
+        """Whether an in-place op may make a new tensor instead.
 
-        That is refused if anything could still see the old tensor: the caller, an opaque call, or a view of it.
+        It may not if anything could still see the old one: the caller, an opaque call, a view of it, or autograd.
         """
         if example(target).requires_grad and not torch.is_grad_enabled():
-            raise Inexpressible("it changes a tensor behind autograd's back")
-
-        def is_later(user: fx.Node) -> bool:
-            return user is not writer and user not in self.roles
-
+            return False
         (place,) = self.of(target)
-        holders, origin = self.holders[place], self.original(target)
-        for holder in holders:
+        origin = self.original(target)
+        for holder in self.holders[place]:
             is_outside = holder.op in ("placeholder", "get_attr")
             is_exposed = any(_is_opaque(self.roles.get(node)) for node in (holder, *holder.users))
-            is_other_view = self.original(holder) is not origin and any(map(is_later, holder.users))
+            is_other_view = self.original(holder) is not origin and any(self._is_later(x, writer) for x in holder.users)
             if is_outside or is_exposed or is_other_view:
-                raise Inexpressible(reasons.MUTATION)
-        for holder in holders:
-            holder.replace_all_uses_with(writer, is_later)
+                return False
+        return True
+
+    def is_of_unknown_origin(self, node: fx.Node) -> bool:
+        return any(_is_opaque(self.roles.get(holder)) for place in self.of(node) for holder in self.holders[place])
+
+    def redirect(self, target: fx.Node, writer: fx.Node) -> None:
+        """Points the later readers of `target` at the in-place op that writes it."""
+        (place,) = self.of(target)
+        for holder in self.holders[place]:
+            if self.original(holder) is self.original(target):
+                holder.replace_all_uses_with(writer, lambda user: self._is_later(user, writer))
+
+    def _is_later(self, user: fx.Node, writer: fx.Node) -> bool:
+        return user is not writer and user not in self.roles
 
     def original(self, node: fx.Node) -> fx.Node:
         """The first node to hold this very tensor: `x.to(x.dtype)` returns `x`."""
@@ -72,11 +80,13 @@ class Aliases:
         overwritten: set[int] = set()
         for node, role in reversed(list(self.roles.items())):
             touched = self.of(node, *node.all_input_nodes) if overwritten and node in differentiated else frozenset()
-            if isinstance(role, Covered) and overwritten & touched:
-                writes = self.of(node) if role.overwrites else frozenset()
-                self.roles[node] = role = Kept(reasons.OVERWRITTEN, role.overwrites, role.work, writes)
+            if isinstance(role, Covered) and overwritten & touched - self.of(*role.statistics):
+                writes = self.of(node) if role.overwrites else self.of(*role.statistics)
+                self.roles[node] = role = Kept(reasons.OVERWRITTEN, bool(writes), role.work, writes)
             if isinstance(role, Kept):
                 overwritten |= role.writes
+            elif isinstance(role, Covered) and role.into is not None:
+                overwritten |= self.of(node)
 
 
 def _is_opaque(role: Role | None) -> bool:

@@ -113,5 +113,7 @@ def why_opaque(node: fx.Node) -> str:
     if isinstance(node.target, HigherOrderOperator):
         if "autograd_function" in name:
             return "a custom autograd.Function keeps its own backward"
-        return reasons.CHECKPOINT if "checkpoint" in name else "it has a graph of its own"
+        return "it has a graph of its own"
+    if "is_checkpoint" in node.meta:
+        return reasons.CHECKPOINT
     return reasons.OWN_OP if name == "call_in_graph" else "it is not one of PyTorch's own ops"

@@ -17,7 +17,7 @@ from topsc.capture.aten import terms
 from topsc.capture.aten.terms import Formula, Leaf, Stored, Term, walk
 from topsc.capture.trace import reasons
 from topsc.capture.trace.nodes import is_traceable
-from topsc.capture.trace.roles import Kept, Role
+from topsc.capture.trace.roles import Covered, Kept, Role
 
 _STEPS = re.compile(r"[<>%]|==|!=|//|\b(floor|sign|abs|relu|clamp|maximum|minimum)\(")
 _MAGNIFIERS = re.compile(r"\*\* \{|\b(exp|expm1|(log_)?softmax|r?sqrt|log|sin|cos)\(")
@@ -46,6 +46,8 @@ class Precision:
         readers = Counter([*outside, *(operand for term in self._order for operand in self._operands(term))])
         widened = (term for term in self._order if isinstance(term, Formula) and term.name == "converted")
         shared = {term for term in self._order if readers[term] > 1}.union(*map(self._operands, widened))
+        written = (role.terms[0] for role in roles.values() if isinstance(role, Covered) and role.into)
+        shared.update(map(self._resolved, written))
         self._stepping = self._under(self._read_by(may_step), _is_step)
         self._rounded = self._under(self._stepping, _magnifies) | self._moved_into(shared)
 

@@ -19,17 +19,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from topsc.capture.aten import elementwise, movement, orders, reductions, scatters  # noqa: F401 (they fill the table)
+from topsc.capture.aten.assignments import assigned
 from topsc.capture.aten.draws import DRAWS
 from topsc.capture.aten.extents import constant, depends_on_data, is_same
 from topsc.capture.aten.paraphrases import PARAPHRASES
 from topsc.capture.aten.rules import DECOMPOSED, RULES, AtenRule
 from topsc.capture.aten.terms import FLOAT8, Full, Inexpressible, Leaf, Term, cast, spelling, stored
-from topsc.capture.trace import reasons
+from topsc.capture.trace import assignments, reasons
 from topsc.capture.trace.nodes import call, storage, tensors_in
 from topsc.capture.trace.roles import Work
 from topsc.capture.trace.seeds import Seeded
 
 _FREE = ("_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
+_PARAPHRASES = PARAPHRASES | {assignments.setitem_: assignments.with_a_tensor}
 _MOVES_OF_FLOAT8 = ("_to_copy", "clone", "_unsafe_view")
 _WITH_SPARE_RESULTS = ("batch_norm", "log_sigmoid")
 
@@ -39,7 +41,7 @@ class Recording:
     """`reason` says why the node has no terms. `is_complete` is false if the run was cut short.
 
     It `draws` if it may use random numbers. `unread` has the ids of tensors that eager saves, but does not read for
-    the gradient of its input: a norm's bias and running mean.
+    the gradient of its input: a norm's bias and running mean. `statistics` has a batch norm's new running ones.
     """
 
     work: list[Work] = field(default_factory=list)
@@ -49,6 +51,7 @@ class Recording:
     is_complete: bool = True
     draws: bool = False
     unread: set[int] = field(default_factory=set)
+    statistics: dict[fx.Node, Term] = field(default_factory=dict)
     result: Any = None
     terms: dict[int, tuple[Tensor, Term]] = field(default_factory=dict)
     casts: dict[int, torch.dtype | None] = field(default_factory=dict)
@@ -78,9 +81,9 @@ def record(node: fx.Node, values: dict[fx.Node, Any], fake_mode: Any) -> Recordi
         for item, tensor in items:
             if isinstance(tensor, Tensor):
                 recording.bind(tensor, Leaf(tuple(tensor.shape), tensor.dtype, (), source, item))
-    paraphrase = PARAPHRASES.get(node.target)
+    paraphrase = _PARAPHRASES.get(node.target)
     seed = recording.term_of(values[node.all_input_nodes[0]]) if isinstance(node.target, Seeded) else None
-    watcher = _Watcher(recording, tensors_in(list(values.values())), seed)
+    watcher = _Watcher(recording, tensors_in(list(values.values())), seed, node.target is assignments.setitem_)
     try:
         with fake_mode, enable_python_dispatcher(), watcher:
             said = call(node, values, paraphrase) if paraphrase else None
@@ -101,8 +104,9 @@ def moves_data(op: OpOverload) -> bool:
 
 
 class _Watcher(TorchDispatchMode):
-    def __init__(self, recording: Recording, inputs: list[Tensor], seed: Term | None) -> None:
+    def __init__(self, recording: Recording, inputs: list[Tensor], seed: Term | None, assigns: bool) -> None:
         super().__init__()
+        self.inputs, self.assigns = inputs, assigns
         self.draws = {op: partial(rule, seed=seed) for op, rule in DRAWS.items()} if seed else {}
         self.recording, self.outside, self.depth = recording, {storage(tensor) for tensor in inputs}, 0
         self.has_gradients = torch.is_grad_enabled()
@@ -175,6 +179,8 @@ class _Watcher(TorchDispatchMode):
         recording.reason_with_gradients = recording.reason_with_gradients or reasons.against_gradients(
             name, _named(op, args, kwargs), tensors
         )
+        if "batch_norm" in name and _written(op, args, kwargs):
+            self._note_statistics(_named(op, args, kwargs))
         if rule is not None:
             args, kwargs = tree_map_only(Tensor, recording.term_of, (args, kwargs))
             made = self._in_place(rule, name, result, args, kwargs) if is_in_place else rule(result, *args, **kwargs)
@@ -192,11 +198,32 @@ class _Watcher(TorchDispatchMode):
             if term.dtype != tensor.dtype:
                 raise Inexpressible(f"the language gives {op} another dtype")
             recording.bind(tensor, term if self.depth else stored(term))
+        if is_in_place and (whole := self._input_under(result)) is not None and whole is not result:
+            recording.bind(whole, assigned(args[0], recording.term_of(result))[1])
+
+    def _input_under(self, view: Tensor) -> Tensor | None:
+        return next((tensor for tensor in self.inputs if storage(tensor) == storage(view)), None)
+
+    def _note_statistics(self, named: dict[str, Any]) -> None:
+        x, *old = (
+            tree_map_only(Tensor, self.recording.term_of, named[key])
+            for key in ("input", "running_mean", "running_var")
+        )
+        if not all(isinstance(each, Leaf) and each.item is None for each in old) or old[0].node is old[1].node:
+            raise Inexpressible(reasons.MUTATION)
+        new = reductions.running_statistics(
+            x, old[0], old[1], named.get("momentum", named.get("exponential_average_factor"))
+        )
+        self.recording.statistics = {each.node: term for each, term in zip(old, new, strict=True)}
 
     def _in_place(self, rule: AtenRule, name: str, target: Tensor, args: Any, kwargs: Any) -> Term:
-        """The term is right for `target` alone, so nothing else that the node has seen may share its memory."""
-        if any(other is not target and storage(other) == storage(target) for other, _ in self.recording.terms.values()):
+        """The term is right for `target` alone, and for the one input of which an assignment has made it a view."""
+        seen = (other for other, _ in self.recording.terms.values())
+        sharing = [other for other in (self.inputs if self.assigns else seen) if storage(other) == storage(target)]
+        if len(sharing) > 1:
             raise Inexpressible(reasons.MUTATION)
+        if name in ("copy_", "fill_"):
+            return rule(target, *args, **kwargs)
         others = [x for x in tree_leaves((args[1:], kwargs)) if isinstance(x, Term) and x.dtype != torch.bool]
         wide = target.dtype
         for other in [] if name.startswith(("scatter", "index")) else others:  # an index takes no part in promotion
@@ -247,7 +274,8 @@ def _check(operands: list[Tensor], results: list[Tensor], name: str) -> None:
         spelling(tensor.dtype)
         if any(map(depends_on_data, tensor.shape)):
             raise Inexpressible(reasons.DATA_DEPENDENT)
-    if any(constant(n) == 0 for tensor in (results if name == "cat" else operands + results) for n in tensor.shape):
+    whole = results if name == "cat" else operands if "split" in name else operands + results  # a part may be empty
+    if any(constant(n) == 0 for tensor in whole for n in tensor.shape):
         raise Inexpressible("a tensor is empty")
     if len({tensor.device for tensor in (*operands, *results)}) > 1:
         raise Inexpressible("it spans devices")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from topsc.capture.aten.extents import Extent, constant, depends_on_data
-from topsc.capture.aten.terms import Term
+from topsc.capture.aten.terms import Leaf, Term, walk
 from topsc.runtime.host.private import hint
 
 _ONLY_WRITING = re.compile(r".*_like|new_.*|copy_|fill_|zero_")  # they do not read their first operand
@@ -52,13 +52,21 @@ class ViewRole:
 class Covered:
     """It makes new dense tensors, one for each term, with their axes in memory in `orders`.
 
-    It `overwrites` if it is an in-place op whose old operand nothing can see afterwards.
+    It `overwrites` if it is an in-place op. Then either nothing can see the old operand afterwards, or the op's result
+    goes `into` that node's tensor, and is no new one. `statistics` are further tensors that it writes, whose versions
+    stay as they are.
     """
 
     terms: Sequence[Term]
     orders: Sequence[tuple[int, ...]]
     work: Sequence[Work]
     overwrites: bool = False
+    into: fx.Node | None = None
+    statistics: Mapping[fx.Node, Term] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[fx.Node]:
+        return [*self.statistics] if self.into is None else [self.into]
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,10 @@ class Kept:
 
 
 Role = ViewRole | Covered | Kept
+
+
+def viewed_by(role: ViewRole) -> set[fx.Node]:
+    return {term.node for term in walk(role.terms) if isinstance(term, Leaf)}
 
 
 def is_barrier(role: Role | None) -> bool:

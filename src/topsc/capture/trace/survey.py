@@ -12,13 +12,15 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from topsc.capture.aten.extents import constant, dense_order, depends_on_data, hints, is_row_major, is_same
-from topsc.capture.aten.terms import Inexpressible, Leaf
-from topsc.capture.trace import complex_products, modes, nodes, reasons, rehearsal, seeds
+from topsc.capture.aten.terms import Inexpressible, Leaf, walk
+from topsc.capture.trace import assignments, complex_products, modes, nodes, reasons, rehearsal, seeds
 from topsc.capture.trace.mutation import Aliases
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 from topsc.capture.trace.recording import Recording, record
 from topsc.capture.trace.rehearsal import Saves
 from topsc.capture.trace.roles import Covered, Kept, Role, ViewRole, Work, is_barrier
+
+_READERS = 8  # of one cast, which is fewer than a hub serves
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = Fals
     It edits the graph in ways that change no meaning: later readers of a tensor are pointed at the in-place op that
     last wrote it, and complex products and autocast's casts are written out. With `dropout`, masks come from seeds.
     """
+    assignments.say_as_ops(graph)
     complex_products.say_in_real_ops(graph)
     if dropout:
         seeds.deal_seeds(graph)
@@ -73,7 +76,7 @@ class _Surveyor:
         if isinstance(role, ViewRole) and self.memory.original(node) is node and _is_returned_for_gradients(node):
             self.roles[node] = Kept()  # read through, the view would get no gradient from its readers
         self.memory.note(node)
-        if is_barrier(role):
+        if is_barrier(role) or (isinstance(role, Covered) and role.targets):
             self.casts.clear()
         if self.has_gradients and torch.is_grad_enabled():
             self.differentiated.add(node)
@@ -88,7 +91,9 @@ class _Surveyor:
             return self._item(node)
         inputs, results = examples(node.all_input_nodes), examples([node])
         is_number = not results and example(node) is not None
-        if not (nodes.is_traceable(node) or isinstance(node.target, seeds.Seeded)):
+        if not (
+            nodes.is_traceable(node) or isinstance(node.target, seeds.Seeded) or node.target is assignments.setitem_
+        ):
             if is_number and not inputs:
                 return Kept()
             writes = self.memory.under(inputs if nodes.may_write(node) else [])
@@ -172,9 +177,8 @@ class _Surveyor:
         sources = [x for x in node.all_input_nodes if recording.autocast_to(self.stand_ins[x]) and self._is_computed(x)]
         for source in sources:
             key: Any = source, recording.autocast_to(self.stand_ins[source])
-            # With a cast for each reader, their gradients add up in the wide dtype, as they do in eager. The casts
-            # stand together, so that one launch stores them all.
-            if key not in self.casts or example(source).requires_grad:
+            # As the cast's hub, its region adds the readers' gradients up in the wide dtype, as eager does.
+            if key not in self.casts or (example(source).requires_grad and len(self.casts[key].users) >= _READERS):
                 with node.graph.inserting_before(self.casts.get(key, node)), self.fake_mode:
                     self.casts[key] = made = node.graph.call_method("to", key)
                     made.meta.update(example_value=example(source).to(key[1]), stack_trace=node.stack_trace)
@@ -191,7 +195,7 @@ class _Surveyor:
     def _is_stored_whole(self, node: fx.Node) -> bool:
         """Whether a region writes all of it in any case."""
         role = self.roles[self.memory.original(node)]
-        return isinstance(role, Covered) and not _scatters(role.work)
+        return isinstance(role, Covered) and role.into is None and not _scatters(role.work)
 
     def _understood(self, node: fx.Node, recording: Recording) -> ViewRole | Covered:
         if reason := recording.reason or self.refused.get(node):
@@ -209,20 +213,46 @@ class _Surveyor:
                 self.memory.join(seen, real)
             return ViewRole(terms)
         orders: list[Any] = [dense_order(tensor) for tensor in tensors_in(self.stand_ins.get(node, value))]
-        if None in orders:
-            raise Inexpressible(reasons.MUTATION if recording.written else "its result is not dense")
+        is_in_place = bool(recording.written) and not recording.statistics
+        if None in orders and not is_in_place:
+            raise Inexpressible("its result is not dense")
         self._check_gradients(node, recording)
         if self.has_accelerator and expected[0].device.type == "cpu":
             raise Inexpressible("it runs on the host")
         places = self.memory.of(node) if self.mislaid.isdisjoint(node.all_input_nodes) else self.memory.under(made)
-        if recording.written:
-            target = self._target(node, recording)
-            if _scatters(recording.work) and not self._is_stored_whole(target):
-                raise Inexpressible(reasons.FEW_ELEMENTS)
-            self.memory.replace(target, node)
-        elif not recording.work or places & outside or len(places) != len(made):
+        if is_in_place:
+            return self._in_place(node, self._target(node, recording), Covered(terms, orders, recording.work, True))
+        if not recording.work or places & outside or len(places) != len(made):
             raise Inexpressible("its results share memory")
-        return Covered(terms, orders, recording.work, bool(recording.written))
+        for target in recording.statistics:
+            self._check_target(node, target)
+        self._make_whole(list(recording.statistics))
+        return Covered(terms, orders, recording.work, statistics=recording.statistics)
+
+    def _in_place(self, node: fx.Node, target: fx.Node, role: Covered) -> Covered:
+        """The op makes a new tensor if nothing can tell and that costs no more. Otherwise its region writes the old."""
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in examples(node.all_input_nodes))
+        is_partial = _scatters(role.work) or (node.target is assignments.setitem_ and not needs_gradients)
+        is_cheap = not is_partial or self._is_stored_whole(target)
+        if is_cheap and None not in role.orders and self.memory.is_private(target, node):
+            self.memory.redirect(target, node)
+            return role
+        if needs_gradients:
+            raise Inexpressible(reasons.MUTATION if is_cheap else reasons.FEW_ELEMENTS)
+        self._check_target(node, target)
+        self._make_whole([target])
+        self.memory.redirect(target, node)
+        return replace(role, into=target)
+
+    def _check_target(self, node: fx.Node, target: fx.Node) -> None:
+        """An op refuses arguments that overlap what it writes, and an opaque call may return anyone's memory."""
+        others = [source for source in node.all_input_nodes if source is not target]
+        if self.memory.of(*others) & self.memory.of(target) or self.memory.is_of_unknown_origin(target):
+            raise Inexpressible(reasons.MUTATION)
+
+    def _make_whole(self, targets: list[fx.Node]) -> None:
+        """A region is given the very view that it writes, and does not read through it."""
+        self.roles |= {target: Kept() for target in targets if isinstance(self.roles[target], ViewRole)}
 
     def _check_gradients(self, node: fx.Node, recording: Recording) -> None:
         if node.kwargs.get("requires_grad") or node.kwargs.get("pin_memory"):
@@ -230,15 +260,29 @@ class _Surveyor:
         wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
         if wanted and recording.reason_with_gradients:
             raise Inexpressible(recording.reason_with_gradients)
-        is_blanked = any(work.op.strip("_") in ("zero", "fill") for work in recording.work)
-        is_blanked |= name_of(node).startswith("bernoulli")
+        if recording.written and not recording.statistics:
+            target, term = self._target(node, recording), recording.term_of(recording.result)
+            is_read = any(isinstance(part, Leaf) and part.node is target for part in walk([term]))
+            is_blanked = not is_read and self._had_gradients(target)
+        else:
+            is_blanked = name_of(node).startswith("bernoulli") or any(
+                work.op in ("zero", "fill") for work in recording.work
+            )
         if any(is_blanked or 0 in map(constant, tensor.shape) for tensor in wanted):
             raise Inexpressible("a tensor that it does not read needs a gradient")
+
+    def _had_gradients(self, node: fx.Node) -> bool:
+        """Its example needs one as soon as a later op writes something into it that does."""
+        is_given = node.op in ("placeholder", "get_attr")
+        return example(node).requires_grad and (
+            is_given or any(x.requires_grad for x in examples(node.all_input_nodes))
+        )
 
     def _target(self, node: fx.Node, recording: Recording) -> fx.Node:
         """The argument that an in-place op writes and returns."""
         target = next((x for x in node.all_input_nodes if self.stand_ins[x] is recording.result), None)
-        if target is None or any(tensor is not recording.result for tensor in recording.written):
+        is_through_views = node.target is assignments.setitem_
+        if target is None or not (is_through_views or all(tensor is recording.result for tensor in recording.written)):
             raise Inexpressible(reasons.MUTATION)
         return target
 
