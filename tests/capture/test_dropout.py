@@ -76,7 +76,7 @@ def test_a_drop_is_one_launch_that_keeps_only_its_seed(name, dynamic, interprete
     assert 0.68 < kept.float().mean() < 0.82
     assert [axis for axis in range(4) if kept.diff(dim=axis).any()] == list(range(rank))
     assert saved == [8]
-    report = topsc.explain(function, x)
+    report = topsc.explain(fused(lambda x: drop(x + 1) + 2), x)
     assert [call.op for call in report.left] == ["randint"]
     assert report.launches == 2
 

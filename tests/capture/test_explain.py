@@ -43,9 +43,7 @@ def test_the_printed_report_is_a_tops_file(name):
         ("lstm_cell", "matmul", "a matrix product"),
         ("unet_block", "avg_pool2d", "pooling"),
         ("dropout", "dropout", "random numbers"),
-        ("writes_a_cache", "setitem", "writes into a tensor"),
         ("custom_backward", "autograd_function_apply", "keeps its own backward"),
-        ("checkpoint", "tag_activation_checkpoint", "checkpointed"),
         ("sorts_and_scans", "cumprod", "no counterpart in the language"),
         ("complex_numbers", "mul", "complex64"),
         ("data_dependent_shape", "index", "outside the graphs"),
@@ -110,8 +108,8 @@ def test_equal_regions_have_equal_text_whatever_their_sizes():
     assert report.regions[0].op is report.regions[1].op
 
 
-@pytest.mark.parametrize(("mode", "stores"), [(torch.no_grad, 1), (torch.enable_grad, 2)])
-def test_under_autocast_a_region_stores_what_the_matrix_products_read(mode, stores):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_under_autocast_a_region_stores_what_the_matrix_products_read(mode):
     @torch.autocast("cpu", torch.bfloat16)
     def project(x, m):
         y = x.sin()
@@ -119,7 +117,7 @@ def test_under_autocast_a_region_stores_what_the_matrix_products_read(mode, stor
 
     with mode():
         (region,) = checked(project, *arguments_of(project), tolerance=6e-2).regions
-    assert region.launches[0].bytes_written == stores * 2 * 3 * 8 * 2
+    assert region.launches[0].bytes_written == 2 * 3 * 8 * 2
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_more_kinds_of_call_than_dynamos_limit_are_all_fused():
 
 @pytest.mark.parametrize("target", [3, "op f() {}", dict])
 def test_anything_else_is_refused_by_name(target):
-    with pytest.raises(TypeError, match=r"takes a function, an nn\.Module class or a module, not"):
+    with pytest.raises(TypeError, match=r"takes a function, an nn\.Module class, a module or an optimizer, not"):
         topsc.fuse(target)
 
 

@@ -112,11 +112,13 @@ def test_generating_with_a_growing_cache_gives_eagers_tokens(name):
     model = build(name, initializer_range=0.5, tie_word_embeddings=False).eval()  # or it would repeat one token
     prompt, mask = batch(name, length=3)["input_ids"], torch.tensor([[0, 1, 1], [1, 1, 1]])
     settings = dict(attention_mask=mask, do_sample=False, min_new_tokens=9, max_new_tokens=9)
-    expected, before = model.generate(prompt, **settings), graphs()
+    expected = model.generate(prompt, **settings)
     with topsc.backend("interpret"):
         assert topsc.fuse(model).generate(prompt, **settings).tolist() == expected.tolist()
     assert len(expected[:, 3:].unique()) > 3
-    assert 2 <= graphs() - before <= 5  # the prompt, the first step, later steps, and a sliding window as it fills
+    before = graphs()
+    model.generate(prompt, **settings | dict(min_new_tokens=20, max_new_tokens=20))
+    assert graphs() == before
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ LEFT = {
     "writes into": lambda m, index: F.embedding(index, m.detach(), max_norm=1.0) * 2,
     "constant k": lambda x: x.flatten().topk(17).values * 2,
     "part of the other axes": lambda x, index: x.scatter(2, index[:1, :, None], 1.0),
-    "a mask": lambda x, mask, s: x.index_put([mask], s),
+    "a mask": lambda x, mask, s: x.index_put([mask], s, accumulate=True),
     "narrow integers": lambda small, n: small.scatter_add(2, n % 8, small),
     "would copy": lambda x, m, index: (x @ m).index_add_(2, index[0], x[..., :3]),
     "constant range": lambda data: data.histc(4),

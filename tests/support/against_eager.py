@@ -1,10 +1,14 @@
 """Runs PyTorch code twice, as it is and fused, and compares all that a caller can see."""
 
+import contextlib
 import copy
 import itertools
+import re
 import warnings
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import topsc
@@ -98,3 +102,26 @@ def assert_same_step(model, batch, autocast=False, backend="interpret"):
         for name, value in theirs.items():
             is_float = value is not None and value.is_floating_point()
             assert_near(ours[name], value, name, floor, tolerance if is_float else None)
+
+
+@contextlib.contextmanager
+def heavy_calls():
+    """Each matrix product and attention that runs: its name, its tensors' shapes and strides, and its settings."""
+    calls = []
+
+    def outline(value):
+        return (tuple(value.shape), value.stride()) if isinstance(value, torch.Tensor) else value
+
+    class Noting(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        @torch.compiler.disable
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if re.search(r"mm\b|attention", str(op)) and all(type(x) is not FakeTensor for x in tensors(args)):
+                calls.append((str(op), *map(outline, [*args, *(kwargs or {}).values()])))
+            return op(*args, **kwargs or {})
+
+    with Noting():
+        yield calls

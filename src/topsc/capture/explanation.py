@@ -112,6 +112,8 @@ class Explanation(_Pass):
             blocks.append(
                 f"# Called {_count(times, 'time')}: {_count(len(region.ops), 'op')} in {launches}{place}\n{spec}"
             )
+        hubs = {region.spec for region in self.backward.regions} - calls.keys() if self.backward else ()
+        blocks += [f"# Only its gradient is worked out.\n{spec}" for spec in sorted(hubs)]
         lines = self._left_lines("")
         lines.append(
             f"{self.share:.0%} of {_count(self.eager_launches, 'op')} fused. Launches: {self.eager_launches} -> "

@@ -24,7 +24,7 @@ from topsc.capture.trace.recording import moves_data
 from topsc.capture.trace.roles import Kept, Work
 from topsc.reports.inspection import inspect
 from topsc.runtime.call import arguments
-from topsc.runtime.host.private import is_traced
+from topsc.runtime.host.private import is_traced, is_wrapped
 
 
 def observer() -> Observer | None:
@@ -110,7 +110,8 @@ class Observer(TorchDispatchMode):
         plans = functools.partial(inspect, called.spec, bound, [], "sm_90", called.fates)
         ops = tuple(item.op for item in work)
         region = Region(op.__name__, spec, op, ops, self._bytes(work), tuple(plans().forward), line)
-        self._pass().regions.append(region)
+        if work:  # a hub that is nothing else shows only in the backward pass
+            self._pass().regions.append(region)
 
         @torch.compiler.disable
         def start(cotangents: Sequence[Tensor | None]) -> None:
@@ -148,4 +149,4 @@ def _outline(tensor: Tensor) -> Tensor:
 
 def _has_memory(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return is_plain and not tensor.is_meta and not is_traced(tensor)
+    return is_plain and not tensor.is_meta and not is_traced(tensor) and not is_wrapped(tensor)

@@ -142,7 +142,9 @@ class _Gatherer:
             is_image and path[1:] and 1 in map(constant, value.shape)
         ):
             return False
-        return self.memory.of(call).isdisjoint(self.memory.of(*call.all_input_nodes))
+        return 0 not in map(constant, value.shape) and self.memory.of(call).isdisjoint(
+            self.memory.of(*call.all_input_nodes)
+        )
 
     def _handouts(self, reader: Step, paths: list[Path]) -> list[Handout]:
         """A call of PyTorch's gets the very view that it reads, and a region the part that it reads through views."""

@@ -80,7 +80,7 @@ class Aliases:
         overwritten: set[int] = set()
         for node, role in reversed(list(self.roles.items())):
             touched = self.of(node, *node.all_input_nodes) if overwritten and node in differentiated else frozenset()
-            if isinstance(role, Covered) and overwritten & touched - self.of(*role.statistics):
+            if isinstance(role, Covered) and overwritten & touched - self.of(*role.targets):
                 writes = self.of(node) if role.overwrites else self.of(*role.statistics)
                 self.roles[node] = role = Kept(reasons.OVERWRITTEN, bool(writes), role.work, writes)
             if isinstance(role, Kept):

@@ -134,7 +134,8 @@ class _Watcher(TorchDispatchMode):
         if written and not is_in_place and "batch_norm" not in name:
             raise _Stop(reasons.MUTATION)
         result = args[0] if is_in_place else op(*args, **kwargs)
-        if not written and isinstance(result, Tensor) and ("empty" in name or 0 in map(constant, result.shape)):
+        is_blank = isinstance(result, Tensor) and ("empty" in name or 0 in map(constant, result.shape))
+        if is_blank and not written and not (name == "slice" and 0 not in map(constant, args[0].shape)):
             return result  # it has no term, which matters only if it is read; cuDNN's batch norm makes spare ones
         if not self.depth and moves_data(op):
             self.recording.work.append(Work.of(name, tensors_in((args, kwargs, result))))
@@ -274,7 +275,9 @@ def _check(operands: list[Tensor], results: list[Tensor], name: str) -> None:
         spelling(tensor.dtype)
         if any(map(depends_on_data, tensor.shape)):
             raise Inexpressible(reasons.DATA_DEPENDENT)
-    whole = results if name == "cat" else operands if "split" in name else operands + results  # a part may be empty
+    whole = (
+        results if name == "cat" else operands if "split" in name or name == "slice" else operands + results
+    )  # a part may be empty
     if any(constant(n) == 0 for tensor in whole for n in tensor.shape):
         raise Inexpressible("a tensor is empty")
     if len({tensor.device for tensor in (*operands, *results)}) > 1:
