@@ -46,6 +46,7 @@ def with_hubs(steps: list[Step], survey: Survey, refused: Collection[fx.Node]) -
 class _Gatherer:
     def __init__(self, steps: list[Step], survey: Survey) -> None:
         self.roles, self.memory, self.recorded = survey.roles, survey.memory, survey.saves
+        self.differentiated = survey.differentiated
         self.places = {step: place for place, step in enumerate(steps)}
         self.steps = {node: step for step in steps for node in _nodes(step)}
         self.hubs_before: dict[Step, dict[object, RegionCut]] = {}
@@ -119,12 +120,13 @@ class _Gatherer:
         node = path[-1]
         for user in node.users:
             role, step = self.roles[user], self.steps.get(user)
+            needs_gradients = any(tensor.requires_grad for tensor in examples([user]))
             if user.op == "output":
                 uses.escapes = True
-            elif not any(tensor.requires_grad for tensor in examples([user])) and not self._is_recorded(step):
+            elif not needs_gradients and not self._is_recorded(step):
                 continue
             elif isinstance(role, ViewRole):
-                is_differentiable = example(user) is example(node) or all(x.grad_fn for x in examples([user]))
+                is_differentiable = example(user) is example(node) or (user in self.differentiated and needs_gradients)
                 if node in viewed_by(role) and is_differentiable:
                     self._follow((*path, user), uses)
             elif step and self._is_recorded(step) and (isinstance(step, RegionCut) or self._takes_any_view(user, path)):

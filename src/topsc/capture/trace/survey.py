@@ -25,11 +25,12 @@ _READERS = 8  # of one cast, which is fewer than a hub serves
 
 @dataclass(frozen=True)
 class Survey:
-    """`roles` is in the graph's order. `saves` has the calls that autograd records."""
+    """`roles` is in the graph's order. `saves` has the calls that autograd records, among those `differentiated`."""
 
     roles: dict[fx.Node, Role]
     saves: dict[fx.Node, Saves]
     memory: Aliases
+    differentiated: set[fx.Node]
 
 
 def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False) -> Survey:
@@ -47,7 +48,9 @@ def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = Fals
         for node in list(graph.nodes):
             surveyor.assign(node, Kept(is_barrier=True) if follow(node) else surveyor.role(node))
     surveyor.memory.protect_backward(surveyor.differentiated)
-    return Survey({node: surveyor.roles[node] for node in graph.nodes}, surveyor.saves, surveyor.memory)
+    return Survey(
+        {node: surveyor.roles[node] for node in graph.nodes}, surveyor.saves, surveyor.memory, surveyor.differentiated
+    )
 
 
 class _Surveyor:
@@ -148,7 +151,7 @@ class _Surveyor:
         if len(made) != len(traced) or not all(map(_agree, made, traced)):
             return
         orders = None
-        is_repeatable = recording.work and not recording.written and not recording.draws
+        is_repeatable = recording.work and (recording.statistics or not recording.written) and not recording.draws
         if is_repeatable and not all(map(is_row_major, given)):
             orders = rehearsal.real_orders(node, values)
         real = dict(zip(made, orders or (), strict=False))
