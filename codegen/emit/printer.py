@@ -83,7 +83,7 @@ def _block(body: Iterable[Statement], margin: str) -> Iterator[tuple[str, Statem
                 yield f"{margin}{INDENT}{counter} {'-' if end is None else '+'}= {text(step)}", statement
             case ir.If(conditions, bodies):
                 heads = [f"{'elif' if at else 'if'} {text(condition)}:" for at, condition in enumerate(conditions)]
-                for head, inner in zip([*heads, "else:"], bodies, strict=True):
+                for head, inner in zip([*heads, "else:"], bodies, strict=False):
                     yield margin + head, statement
                     yield from _block(inner, margin + INDENT)
             case _:
@@ -152,6 +152,8 @@ def _atom(x: Expr) -> str:
             return f"tl.load({_items(x.args)})"
         case "intrinsic":
             return f"tl.{x.attribute}({_items(x.args)})"
+        case "any_given":
+            return " or ".join(f"{text(pointer)} is not None" for pointer in x.args)
         case "keep_nan":
             return "propagate_nan=tl.PropagateNan.ALL"
         case "eviction":

@@ -31,6 +31,7 @@ class Expr:
     | `load` | pointers, and perhaps a mask and an eviction | the parameter that the pointers start from |
     | `eviction` | | Triton's name for the policy |
     | `intrinsic` | the operands | its name in Triton's language |
+    | `any_given` | names of pointers | none: it is whether any of them is not None, which the compiler knows |
     | `keep_nan` | | none: it is the last operand of a `maximum` or `minimum` that keeps NaN |
     | `function`, `call` | for a call, the function and its operands | for a function, its name in the library |
 
@@ -121,7 +122,7 @@ class Loop(Statement):
 
 @dataclass(frozen=True)
 class If(Statement):
-    """The first of `bodies` whose condition holds. The last has none."""
+    """The first of `bodies` whose condition holds. If the last has no condition, it runs otherwise."""
 
     conditions: tuple[Expr, ...]
     bodies: tuple[Statements, ...]

@@ -14,6 +14,7 @@ from topsc.codegen.lower.materialize import MOST_STEPS
 from topsc.codegen.lower.memory import Footprint
 from topsc.codegen.lower.pieces import Cutter, Piece, Segment, major, volume
 from topsc.codegen.lower.scalars import Load, Scalar, ordered
+from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Node, Put, Scan, Scatter
 from topsc.dsl.symbolic.sizes import ONE, Size, total
 
@@ -24,12 +25,23 @@ Pairing = dict[Var, Var]
 """From a newcomer's variables to a nest's."""
 
 
+Workspace = tuple[str, DType]
+
+
 @dataclass(eq=False)
 class Partials:
-    """A reduction that programs each do a part of. `order` lists its kept axes as the partial results hold them."""
+    """A reduction that programs each do a part of. `order` lists its kept axes as the partial results hold them.
+
+    Those of one dtype and one `workspace`, which is a name, lie in one buffer.
+    """
 
     piece: Piece
     order: tuple[int, ...]
+    workspace: str = ""
+
+    @property
+    def home(self) -> Workspace:
+        return self.workspace, held_as(self.piece.target)
 
 
 @dataclass(frozen=True, eq=False)

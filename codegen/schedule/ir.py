@@ -11,9 +11,8 @@ from topsc.codegen.lower.buffers import Buffer, Placement, View
 from topsc.codegen.lower.indices import Var
 from topsc.codegen.lower.scalars import Scalar
 from topsc.codegen.schedule.bodies import Body, Sweep, Task
-from topsc.codegen.schedule.fusion import Member
+from topsc.codegen.schedule.fusion import Member, Workspace
 from topsc.codegen.schedule.tiling import Tiling
-from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Node, Origin
 from topsc.dsl.symbolic.sizes import ONE, Size, product, symbol
 
@@ -36,13 +35,13 @@ class SizeRole:
 class Arguments:
     """One use of a body, for the loop nest of these `members`.
 
-    `sizes` has the value of each size parameter, and `tensors` that of each tensor parameter, by slot: a dtype stands
-    for the workspace. `columns` has the member behind each column task. The rest is for naming things.
+    `sizes` has the value of each size parameter, and `tensors` that of each tensor parameter, by slot.
+    `columns` has the member behind each column task. The rest is for naming things.
     """
 
     members: tuple[Member, ...]
     sizes: Mapping[Size, Size]
-    tensors: tuple[Node | DType, ...]
+    tensors: tuple[Node | Workspace, ...]
     columns: tuple[Member, ...]
     roles: Mapping[Size, SizeRole]
     loops: Mapping[Var, list[Var]]

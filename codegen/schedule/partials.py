@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from topsc.codegen.lower.buffers import Buffer, View
 from topsc.codegen.lower.indices import ORIGIN, index_of
-from topsc.codegen.lower.lowering import held_as
 from topsc.codegen.lower.pieces import Piece, Segment, reducing, volume
 from topsc.codegen.lower.ranges import row_major
 from topsc.codegen.lower.strategies import divided, shifted_exp
@@ -20,13 +19,8 @@ ALIGNMENT = 16
 _ROLES = ("partials_start", "partials_pitch", "partials_width")
 
 
-def lay_out(
-    partials: list[Partials], groups: list[Group], name: str
-) -> tuple[list[Group], dict[Partials, tuple[Input, View]]]:
-    """Gives each split reduction a tensor of shape [splits, parts of the state, *kept], and each group its slices.
-
-    The tensors of one dtype lie in one buffer, the workspace.
-    """
+def lay_out(partials: list[Partials], groups: list[Group]) -> tuple[list[Group], dict[Partials, tuple[Input, View]]]:
+    """Gives each split reduction a tensor of shape [splits, parts of the state, *kept], and each group its slices."""
     splits: dict[Partials, dict[Member, Size]] = {each: {} for each in partials}
     for group in groups:
         for use in group.uses:
@@ -35,7 +29,8 @@ def lay_out(
                 splits[member.partials][member] = use.splits(group.tiling, task)
     tensors: dict[Partials, tuple[Input, View]] = {}
     places: dict[Member, tuple[Size, Size, Size]] = {}
-    for dtype in dict.fromkeys(held_as(each.piece.target) for each in partials):
+    names: set[str] = set()
+    for name, dtype in dict.fromkeys(each.home for each in partials):
         shapes = {
             each: (
                 total(splits[each].values()),
@@ -43,10 +38,11 @@ def lay_out(
                 *(each.piece.axes[at].extent for at in each.order),
             )
             for each in partials
-            if held_as(each.piece.target) is dtype
+            if each.home == (name, dtype)
         }
         starts = running_sums(product(shape).ceildiv(ALIGNMENT) * ALIGNMENT for shape in shapes.values())
-        buffer = Buffer(f"{name}_{dtype}" if tensors else name, dtype, (starts[-1],), (ONE,))
+        buffer = Buffer(f"{name}_{dtype}" if name in names else name, dtype, (starts[-1],), (ONE,))
+        names.add(name)
         for number, ((each, shape), start) in enumerate(zip(shapes.items(), starts, strict=False)):
             strides = row_major(shape)
             tensors[each] = Input(f"{name}:{dtype}:{number}", shape, dtype), View(buffer, shape, strides, start)

@@ -17,7 +17,7 @@ from topsc.codegen.schedule import updates
 from topsc.codegen.schedule.alignment import align
 from topsc.codegen.schedule.bodies import Body
 from topsc.codegen.schedule.candidates import Tiler
-from topsc.codegen.schedule.fusion import Fuser, LoopNest, Partials
+from topsc.codegen.schedule.fusion import Fuser, LoopNest, Partials, Workspace
 from topsc.codegen.schedule.ir import Arguments, Group, Schedule, Step
 from topsc.codegen.schedule.partials import finishing, lay_out
 from topsc.codegen.schedule.remarks import Remarks, with_inherited_names
@@ -235,6 +235,7 @@ class _Scheduler:
     def _step(self, fuser: Fuser, written: set[Node], number: int) -> tuple[Step, dict[Partials, Input]]:
         """The step, and the tensor of partial results that each of its split reductions leaves."""
         views = self.memory.views
+        self._name_workspaces(fuser.partials)
         uses: dict[Body, list[Arguments]] = {}
         for nest in fuser.nests:
             nest.prune(written)
@@ -249,11 +250,10 @@ class _Scheduler:
         target = replace(self.target, buffers=self.target.buffers // max(1, copies))
         tilers = [Tiler(body, own, self.facts, target) for body, own in uses.items()]
         warps = self.target.warps or max(tiler.wanted_warps() for tiler in tilers)
-        name = unused_name("partials", self.names) if fuser.partials else ""
-        groups, split = lay_out(fuser.partials, [tiler.tile(warps) for tiler in tilers], name)
+        groups, split = lay_out(fuser.partials, [tiler.tile(warps) for tiler in tilers])
         partials = dict(split.values())
         views.update(partials.items())
-        workspace = {view.base.dtype: view.base for view in partials.values()}
+        workspace = {each.home: view.base for each, (_, view) in split.items()}
         self.scratch += workspace.values()
         notes = self.remarks.reasons(fuser.nests, self.available, self.updated, number)
         groups = [self._completed(group, workspace, notes) for group in groups]
@@ -268,6 +268,12 @@ class _Scheduler:
         )
         return step, {each: tensor for each, (tensor, _) in split.items()}
 
+    def _name_workspaces(self, partials: list[Partials]) -> None:
+        is_shared = len(partials) > self.target.workspaces
+        shared = unused_name("partials", self.names) if is_shared else ""
+        for each in partials:
+            each.workspace = shared or unused_name(f"{self.remarks.name(each.piece.target)}_partials", self.names)
+
     def _check_scans(self, nest: LoopNest) -> None:
         """A tile holds only one dim whole, so of scans along several, the smallest is stored."""
         scans = [scan for member in nest.members for scan in member.piece.scans]
@@ -276,11 +282,11 @@ class _Scheduler:
             ordered = (node for node in self.graph.nodes() if node in nodes)
             raise MustStore(min(ordered, key=lambda node: self.facts.peek(product(node.shape))))
 
-    def _completed(self, group: Group, workspace: dict[DType, Buffer], notes: list[str]) -> Group:
+    def _completed(self, group: Group, workspace: dict[Workspace, Buffer], notes: list[str]) -> Group:
         """The group with its buffers, alignment and names. It adds to the notes."""
         slots = zip(*(use.tensors for use in group.uses), strict=True)
         buffers = tuple(
-            tuple(workspace[tensor] if isinstance(tensor, DType) else self.memory.views[tensor].base for tensor in slot)
+            tuple(workspace[tensor] if isinstance(tensor, tuple) else self.memory.views[tensor].base for tensor in slot)
             for slot in slots
         )
         origins = tuple(self.origins.get(target, Origin(None, None)) for target in group.uses[0].targets)

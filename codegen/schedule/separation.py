@@ -39,7 +39,7 @@ from topsc.codegen.lower.scalars import (
 )
 from topsc.codegen.schedule.bodies import Body, Dim, Folded, Phase, Read, Sweep, Task, Total, Write
 from topsc.codegen.schedule.dims import arrange
-from topsc.codegen.schedule.fusion import LoopNest, Member, is_resident
+from topsc.codegen.schedule.fusion import LoopNest, Member, Workspace, is_resident
 from topsc.codegen.schedule.ir import Arguments, SizeRole
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Node, Origin
@@ -85,7 +85,7 @@ class _Separator:
         self.indices: dict[Hashable, Index] = {}
         self.tests: dict[IndexTest, IndexTest] = {}
         self.terms: dict[Term, Term] = {}
-        self.slots: dict[Node | DType, int] = {}
+        self.slots: dict[Node | Workspace, int] = {}
         self._arrange()
 
     def _address(self, access: Load | Piece) -> Index:
@@ -165,7 +165,7 @@ class _Separator:
                     runs.append([offsets.pop(offset + way) for way in range(interleave)])
         return runs
 
-    def _slot(self, tensor: Node | DType) -> int:
+    def _slot(self, tensor: Node | Workspace) -> int:
         return self.slots.setdefault(tensor, len(self.slots))
 
     def _sized(self, value: Size, role: SizeRole) -> Size:
@@ -288,7 +288,7 @@ class _Separator:
                 reduced = frozenset(dim for segment in piece.segments for dim in self._sweep(segment.axes))
                 task = Task("row", piece.op, terms, None, reduced, stage, count=getattr(piece.target, "count", 0))
                 if member.partials:
-                    slot = self._slot(dtype)
+                    slot = self._slot(member.partials.home)
                     write = Write(slot, self._index(partial_address(member), slot, None), (), dtype)
                     task = replace(task, kind="column", write=write)
                     self.columns.append(member)

@@ -10,9 +10,9 @@ from itertools import pairwise
 WIDTH = 120
 INDENT = "    "
 
-_RANKS = {", ": 0, " and ": 1, " | ": 2, " & ": 2, " + ": 3, " - ": 3, " * ": 4}
+_RANKS = {", ": 0, " or ": 1, " and ": 1, " | ": 2, " & ": 2, " + ": 3, " - ": 3, " * ": 4}
 """Where a line may be broken, the loosest first."""
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|[][(){}]|, | (?:and|[-+*&|]) ')
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|[][(){}]|, | (?:and|or|[-+*&|]) ')
 _HEAD = re.compile(r"(\w+ [-+*]?= |(?:el)?if |return )(.*?)(:?)")
 
 

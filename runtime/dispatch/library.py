@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from topsc.codegen.lower.buffers import Buffer, address_name, stride_name
+from topsc.runtime.dispatch import inlining
 from topsc.runtime.host import private
 from topsc.runtime.host.bounded import Bounded
 from topsc.runtime.host.dtypes import TORCH_DTYPES
@@ -160,14 +161,32 @@ def _run(
 
 
 def _launch_into(text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: list[Tensor]) -> None:
-    description = described(text)
-    if description.ranks:
-        out, rest, sizes = [*out], iter(sizes[len(description.sizes) :]), sizes[: len(description.sizes)]
-        for place, rank in enumerate(description.ranks):
-            if rank is not None:
-                shape, strides = [*islice(rest, rank)], [*islice(rest, rank)]
-                out[place] = out[place].as_strided(shape, strides, out[place].storage_offset() + next(rest))
+    sizes, out = _as_views(described(text), sizes, out)
     _launch(text, tensors, sizes, floats, out)
+
+
+def _as_views(description: Description, sizes: list[Any], out: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
+    """Undoes `_as_bases`."""
+    out, rest = [*out], iter(sizes[len(description.sizes) :])
+    for place, rank in enumerate(description.ranks):
+        if rank is not None:
+            shape, strides = [*islice(rest, rank)], [*islice(rest, rank)]
+            out[place] = out[place].as_strided(shape, strides, out[place].storage_offset() + next(rest))
+    return sizes[: len(description.sizes)], out
+
+
+def _functionalised(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """The op stays whole, unless the graph is to run without topsc. The interpreter never does."""
+    text, tensors, sizes, floats, *out = args
+    if not private.wants_kernels() or (description := described(text)).backend == "interpret":
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    with mode:
+        sizes, written = _as_views(description, sizes, out[0] if out else ())
+        job, given = description.job([*tensors, *written], sizes)
+        count = len(job.program.graph.inputs)
+        results = given[count:] if out else empty_results(job.measured(given), given)
+        inlining.write_out(job, given[:count], floats, results)
+    return None if out else results
 
 
 def _fake_launch(text: str, tensors: list[Tensor], sizes: list[Any], floats: list[float]) -> list[Tensor]:
@@ -197,3 +216,6 @@ ops.impl("launch", _launch, "CompositeExplicitAutograd")
 ops.impl("launch_into", _launch_into, "CompositeExplicitAutograd")
 torch.library.register_fake("topsc::launch", _fake_launch, lib=ops)
 torch.library.register_fake("topsc::launch_into", lambda *arguments: None, lib=ops)
+if private.FunctionalMode:
+    for _name in ("topsc::launch", "topsc::launch_into"):
+        torch.library.register_torch_dispatch(_name, private.FunctionalMode, _functionalised, lib=ops)

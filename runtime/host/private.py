@@ -53,6 +53,16 @@ def in_tracer() -> bool:
     return any(_dispatch_mode(key) is not None for key in keys) or _pre_dispatch_mode(_mode_keys.PROXY) is not None
 
 
+FunctionalMode = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
+
+
+def wants_kernels() -> bool:
+    """Whether the graph being traced is for AOTInductor, or for an exported program that is to hold Triton kernels."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    is_ahead = getattr(getattr(inductor, "V", None), "aot_compilation", None) is True or torch.compiler.is_exporting()
+    return is_ahead and find("torch._functorch.config:decompose_custom_triton_ops", False)
+
+
 def in_forward_ad() -> bool:
     return _forward_ad.get("_current_level", 0) >= 0
 

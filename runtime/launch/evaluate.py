@@ -38,9 +38,10 @@ from topsc.dsl.ir.graph import (
     Take,
     TopK,
 )
-from topsc.dsl.symbolic import host_floats
-from topsc.dsl.symbolic.sizes import Atom, Size, Values
+from topsc.dsl.symbolic.sizes import Values
+from topsc.runtime.host import private
 from topsc.runtime.host.dtypes import TORCH_DTYPES
+from topsc.runtime.launch.unguarded import Unguarded
 
 _LOW_BITS = 0xFFFFFFFF
 _WORKED_OUT = (Reduce, Scatter, Scan, TopK, Search, SegmentSum)
@@ -122,12 +123,9 @@ class _Call:
     """Runs primitives with the numbers of one call. An operand is held either in its dtype or in `dtype.wide`."""
 
     def __init__(self, values: Values, device: torch.device | str) -> None:
-        self.values = values
         self.device = device
-        self.memo: dict[Atom, int] = {}
-
-    def number(self, size: Size) -> int:
-        return size.evaluate(self.values, self.memo)
+        self.numbers = Unguarded(values)
+        self.number = self.numbers.size
 
     def run(self, node: Node, args: list[Tensor], dtype: torch.dtype) -> Tensor:
         """The node's value. Where it joins several operands, it does so in `dtype`."""
@@ -145,7 +143,7 @@ class _Call:
             case Map(op):
                 return _MAPS[op](*map(_widened, args))
             case Constant(value):
-                return self.constant(host_floats.evaluate(value, self.values), node.dtype)
+                return self.constant(self.numbers.number(value), node.dtype)
             case Iota(extent):
                 return torch.arange(self.number(extent), device=self.device)
             case Reshape(_, shape):
@@ -191,7 +189,7 @@ class _Call:
 
     def constant(self, value: float, dtype: DType) -> Tensor:
         # torch.full refuses a value that its dtype cannot hold, where a conversion overflows or wraps.
-        exact = torch.float64 if dtype.is_float or isinstance(value, float) else torch.int64
+        exact = torch.float64 if dtype.is_float or isinstance(value, float | torch.SymFloat) else torch.int64
         if _may_lack_f64(self.device):
             return torch.full((), value, dtype=exact, device="cpu").to(TORCH_DTYPES[dtype.wide]).to(self.device)
         return torch.full((), value, dtype=exact, device=self.device).to(TORCH_DTYPES[dtype.wide])
@@ -268,7 +266,7 @@ def segment_sum(x: Tensor, offsets: Tensor, axis: int) -> Tensor:
 def _rising(offsets: Tensor, end: int) -> Tensor:
     is_fine = ((offsets >= 0) & (offsets <= end)).all() & (offsets.diff() >= 0).all()
     message = f"index out of range: offsets must not decrease, and must lie between 0 and {end}"
-    if offsets.device.type != "cpu":
+    if offsets.device.type != "cpu" or private.is_traced(offsets):
         torch._assert_async(is_fine, message)
     elif not is_fine:
         raise IndexError(message)
@@ -278,7 +276,7 @@ def _rising(offsets: Tensor, end: int) -> Tensor:
 def _wrapped(index: Tensor, extent: int, optional: bool) -> Tensor:
     """The index counted from the start, with `extent` for `NOWHERE` if that is allowed.
 
-    On a GPU, PyTorch's own device assertion checks its range.
+    On a GPU or in a graph, PyTorch's own assertion checks its range.
     """
     index = index.long()
     if optional:
@@ -287,7 +285,7 @@ def _wrapped(index: Tensor, extent: int, optional: bool) -> Tensor:
         if not extent and index.is_cpu:
             _wrapped(index[named], extent, False)
         return torch.where(named, places + (places >= extent), extent)  # a bad one stays bad
-    if index.device.type == "cpu":
+    if index.device.type == "cpu" and not private.is_traced(index):
         outside = (index < -extent) | (index >= extent)
         if outside.any():
             raise IndexError(f"index {int(index[outside][0])} is out of range for an axis of size {extent}")

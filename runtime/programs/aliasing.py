@@ -14,6 +14,7 @@ from torch import Tensor
 
 from topsc.dsl.ir.graph import Broadcast, Node, Output, Permute, Reshape, Slice
 from topsc.dsl.symbolic.sizes import Values
+from topsc.dsl.transforms.parting import Route, part
 from topsc.runtime.host import private
 from topsc.runtime.host.tensors import Strided, overlapping
 from topsc.runtime.programs.programs import Program, Tensors
@@ -24,7 +25,7 @@ class Parted:
     """Each result is some moves away from a place among the inputs followed by the outputs of `core`."""
 
     core: Program
-    routes: list[tuple[int, list[Node]]]
+    routes: list[Route]
     are_gradients: bool = False
 
     def results(self, inputs: Tensors, made: Sequence[Tensor], values: Values) -> list[Tensor]:
@@ -63,30 +64,9 @@ def parted(program: Program) -> Parted:
 
 def _part(program: Program) -> Parted:
     graph = program.graph
-    stored = [output for output in graph.outputs if output.alias == "never"]
-    first = len(graph.inputs)
-    if len(stored) == len(graph.outputs):
-        return Parted(program, [(first + index, []) for index in range(len(stored))])
-    own = {output.name: first + index for index, output in enumerate(stored)}
-    bases: dict[Node, int] = {output.node: own[output.name] for output in stored}
-    bases |= {node: place for place, node in enumerate(graph.inputs) if node.name in graph.viewable}
-    inputs: dict[Node, int] = {node: place for place, node in enumerate(graph.inputs)}
-
-    def route(output: Output) -> tuple[int, list[Node]]:
-        if output.name in own:
-            return own[output.name], []
-        reachable = bases | inputs if output.alias == "must" else bases
-        node, moves = output.node, []
-        while node not in reachable and _is_view(node, output):
-            moves.append(node)
-            node = node.operands[0]
-        if node in reachable:
-            return reachable[node], moves[::-1]
-        bases[output.node] = first + len(stored)
-        stored.append(replace(output, alias="never"))
-        return bases[output.node], []
-
-    routes = [route(output) for output in graph.outputs]
+    stored, routes = part(graph, _is_view)
+    if all(output.alias == "never" for output in graph.outputs):
+        return Parted(program, routes)
     written = {output.name: output for output in program.written.outputs}
     as_written = replace(program.written, outputs=tuple(written[output.name] for output in stored))
     core = Program(replace(graph, outputs=tuple(stored)), (*program.recipe, ("parted",)), written=as_written)

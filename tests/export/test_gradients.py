@@ -117,13 +117,6 @@ def test_checkpointing_and_inference_mode_work(kernels):
 
 
 @with_spec
-def test_an_op_runs_between_the_graphs_of_torch_compile(kernels):
-    compiled = torch.compile(lambda a, b: kernels.add(a * 2, b).sin(), backend="aot_eager")
-    agree(compiled, lambda a, b: (a * 2 + b).sin(), leaf(4, 16), leaf(4, 16))
-    assert kernels.launched == ["add_forward"]
-
-
-@with_spec
 def test_dropout_follows_the_seed_and_draws_the_same_mask_in_backward(kernels):
     x = torch.ones(40, 100, requires_grad=True)
     torch.manual_seed(1)

@@ -185,12 +185,13 @@ def _serve():
     sys.modules["topsc"] = None
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that a mask drops
-    tests = functools.cache(runpy.run_path)
+    tests, modules = functools.cache(runpy.run_path), functools.cache(load)
     while sys.stdin.buffer.peek():
         sys.path[:], file, name, path, parameters = pickle.load(sys.stdin.buffer)
         torch.manual_seed(0)
         try:
-            tests(file)[name].__wrapped__(load(path), **parameters)
+            (module := modules(path)).launched.clear()
+            tests(file)[name].__wrapped__(module, **parameters)
             failure = None
         except BaseException:
             failure = traceback.format_exc()

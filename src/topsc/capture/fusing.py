@@ -17,6 +17,7 @@ from topsc.capture.as_eager import fusing_with
 from topsc.capture.blocks import blocks
 from topsc.capture.explanation import Explanation
 from topsc.capture.observing import Observer
+from topsc.capture.programs import fuse_program
 from topsc.capture.wrappers import knows_itself, rewrapped
 from topsc.optimizers.fusing import fuse_optimizer
 
@@ -31,7 +32,8 @@ def fuse(target: Target, *, dropout: bool = False) -> Target:
 
     A class or a module is changed in place, and returned. Everything else in it stays with PyTorch, and
     `topsc.explain` tells which is which. With `dropout`, dropout and drop-path are fused too, and draw other bits than
-    eager's. An optimizer is also changed in place, so that its step takes a launch or two.
+    eager's. An optimizer is also changed in place, so that its step takes a launch or two. A program from
+    `torch.export` is left as it is, and the result is a new one.
     """
     subject: Any = target
     if not isinstance(dropout, bool):
@@ -39,6 +41,8 @@ def fuse(target: Target, *, dropout: bool = False) -> Target:
     if isinstance(subject, torch.optim.Optimizer):
         fuse_optimizer(subject)
         return target
+    if isinstance(subject, torch.export.ExportedProgram):
+        return fuse_program(subject, dropout)  # type: ignore[return-value]
     if isinstance(subject, type) and issubclass(subject, nn.Module):
         if not _serves(vars(subject).get("forward"), dropout):
             subject.forward = _fused_forward(subject.forward, dropout, replaces=True)  # type: ignore[method-assign]

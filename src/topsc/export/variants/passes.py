@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from topsc.codegen import planner
@@ -10,32 +10,44 @@ from topsc.codegen.cost.target import Target
 from topsc.codegen.kernel.ir import Store
 from topsc.codegen.kernel.parameters import PointerTable
 from topsc.codegen.lower import layouts
-from topsc.codegen.lower.buffers import Buffer, View, address_name, stride_name
+from topsc.codegen.lower.buffers import Buffer, Placement, View, address_name, stride_name
 from topsc.codegen.plan import Plan
 from topsc.dsl.ir.algebra import apply, full, where, zeros
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Graph, Input, Map, Node, Put, Reduce, topological
+from topsc.dsl.ir.graph import (
+    Broadcast,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Output,
+    Permute,
+    Put,
+    Reduce,
+    Reshape,
+    Slice,
+    topological,
+)
 from topsc.dsl.ir.rebuilding import rebuilt, values_only
 from topsc.dsl.rewrite.rewrites import simplify
 from topsc.dsl.symbolic.facts import Facts, Relation
 from topsc.dsl.symbolic.sizes import Values, symbol, total
 from topsc.dsl.transforms.custom import has_linear_gradients
 from topsc.dsl.transforms.gradients import Backward
+from topsc.dsl.transforms.parting import Route, part
 from topsc.dsl.transforms.saving import plan_saving
 from topsc.export.variants import floats
-from topsc.export.variants.calls import Variant
+from topsc.export.variants.calls import Tuning, Variant
 from topsc.export.variants.guards import tightest
-from topsc.grammar.errors import ShapeError
 
 Orders = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Branch:
-    """A plan, and the calls that it serves. `dense` has the order in memory of the inputs that must have no gaps.
+    """A plan, and the calls that it serves. `dense` has the order in memory of the tensors that must have no gaps.
 
-    `role` goes into its kernels' names, and is empty for the first tuned plan. A general one has no guards. Where
-    a result's layout follows an input's, the host allocates it, so it is `given`.
+    `role` goes into its kernels' names, and is empty for the first tuned plan. A general one has no guards.
     """
 
     plan: Plan
@@ -54,14 +66,33 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Pass:
+    """Every branch fills the same `stored` outputs, and `routes` lead from those and the inputs to the graph's results.
+
+    `following` names the stored outputs whose layout follows an input's, so that the host works it out.
+    """
+
+    graph: Graph
+    stored: list[Output]
+    routes: list[Route]
+    branches: list[Branch]
+    following: frozenset[str]
+
+    def source(self, number: int) -> Input | Output:
+        """The tensor where the route to a result starts."""
+        place, inputs = self.routes[number][0], self.graph.inputs
+        return inputs[place] if place < len(inputs) else self.stored[place - len(inputs)]
+
+
+@dataclass(frozen=True)
 class Passes:
     """`forward` gives the op's results and then statistics. `reaching` has the results that each wanted input affects.
 
     `floats` is the kind's own, or narrower where a kernel finds its tensors through a table, which has one type.
     """
 
-    forward: list[Branch]
-    backward: list[Branch]
+    forward: Pass
+    backward: Pass | None
     derived: Backward | None
     reaching: Mapping[str, tuple[int, ...]]
     floats: floats.FloatGroups | None
@@ -95,40 +126,74 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
         training = plan_saving(graph, list(reaching), Facts(variant.values))
         graph = training.forward
         derived = training.backward(live)
-        derived = _without_idle_layouts(derived, variant.flattening is not None)
+        derived = _without_layouts(derived, variant.flattening is not None)
 
-    forward, backward = [], []
-    for number, tuning in enumerate(variant.tunings, 1):
-        role = f"tuning{number}" if number > 1 else ""
+    tunings = []
+    for tuning in variant.tunings:
         given = zip(graph.inputs, variant.instance.sources, strict=True)
-        orders = {
-            node.name: tuning.orders[s.parameter] for node, s in given if s.parameter and s.parameter in tuning.orders
-        }
-        forward.append(_tuned(graph, tuning.values, orders, target, role))
-        if derived and derived.graph.outputs:
-            laid_out = [_order(result, tuning.values) for result in forward[-1].plan.results]
-            for node, source in zip(derived.graph.inputs, derived.sources, strict=True):
-                if source.kind in ("output", "cotangent"):
-                    orders[node.name] = laid_out[source.index]
-            backward.append(_tuned(derived.graph, tuning.values, orders, target, role))
-    try:
-        forward += _general(graph, variant.values, target, keeps_layouts=variant.flattening is None)
-    except ShapeError:  # a view that only some strides allow
-        forward = forward or [_tuned(graph, variant.values, {}, target, "")]
-    if derived and derived.graph.outputs:
-        backward += _general(
-            _with_absences(derived, len(live)) if has_linear_gradients(graph) else derived.graph,
-            variant.values,
-            target,
-            keeps_layouts=variant.flattening is None,
-        )
+        orders = {x.name: tuning.orders[s.parameter] for x, s in given if s.parameter and s.parameter in tuning.orders}
+        tunings.append(Tuning(tuning.values, orders))
+    forward = _plan_pass(variant, graph, tunings, target, lambda graph: graph)
+    backward = None
+    if derived:
 
-    parameters = (p for branch in (*forward, *backward) for launch in branch.plan.launches for p in launch.parameters)
+        def in_general(core: Graph) -> Graph:
+            return _with_absences(replace(derived, graph=core), len(live)) if has_linear_gradients(graph) else core
+
+        tunings = [_for_backward(tuning, graph, derived) for tuning in tunings]
+        backward = _plan_pass(variant, derived.graph, tunings, target, in_general)
+
+    branches = [*forward.branches, *(backward.branches if backward else ())]
+    parameters = (p for branch in branches for launch in branch.plan.launches for p in launch.parameters)
     if typing and any(
         isinstance(p, PointerTable) and floats.STORED in [b.dtype for b in p.buffers] for p in parameters
     ):
         typing = typing.joined()
-    return Passes(_without_idle_tunings(forward), _without_idle_tunings(backward), derived, reaching, typing)
+    return Passes(forward, backward, derived, reaching, typing)
+
+
+def _plan_pass(
+    variant: Variant, graph: Graph, tunings: Sequence[Tuning], target: Target, in_general: Callable[[Graph], Graph]
+) -> Pass:
+    """What a loaded op would give as a view in one of these calls is made by slicing and reshaping in all."""
+    graph = values_only(graph)
+    viewed = {
+        output.name
+        for tuning in tunings or [Tuning(variant.values, {})]
+        for output, result in zip(graph.outputs, _placed(graph, tuning).results, strict=True)
+        if isinstance(result, View)
+    }
+
+    def is_move(node: Node, output: Output) -> bool:
+        if isinstance(node, Slice):
+            return output.name in viewed and (node.step.constant is None or node.step.constant > 0)
+        is_plain = isinstance(node, Permute | Reshape | Broadcast)
+        return output.name in viewed and (is_plain or (isinstance(node, Map) and node.op == "detach"))
+
+    stored, routes = part(replace(graph, outputs=tuple(graph.results)), is_move)
+    following = frozenset(
+        output.name
+        for output in stored
+        if not variant.flattening and output.order is None and len(output.node.shape) > 1
+        if output.like or channel_sources(output.node)
+    )
+    core, branches = replace(graph, outputs=(*stored, *graph.updates.values())), []
+    if core.outputs:
+        for number, tuning in enumerate(tunings, 1):
+            branches.append(_tuned(core, tuning, following, target, f"tuning{number}" if number > 1 else ""))
+        branches += _general(_ordered(in_general(core), {}), variant.values, following, target)
+        if not branches[-1].plan.launches:
+            branches = branches[-1:]
+    return Pass(graph, stored, routes, branches, following)
+
+
+def _for_backward(tuning: Tuning, forward: Graph, derived: Backward) -> Tuning:
+    """A saved result and a cotangent are taken to lie as the forward pass lays that result out."""
+    results, orders = _placed(forward, tuning).results, dict(tuning.orders)
+    for node, source in zip(derived.graph.inputs, derived.sources, strict=True):
+        if source.kind in ("output", "cotangent"):
+            orders[node.name] = _order(results[source.index], tuning.values)
+    return Tuning(tuning.values, orders)
 
 
 def _differentiable_inputs(root: Node) -> set[Node]:
@@ -138,17 +203,19 @@ def _differentiable_inputs(root: Node) -> set[Node]:
     return {node for node in topological([root], blocks) if isinstance(node, Input) and node.dtype.is_float}
 
 
-def _without_idle_layouts(derived: Backward, is_flattened: bool) -> Backward:
-    """A gradient with one axis, or of a flattened input, is contiguous whatever its input's strides."""
+def _without_layouts(derived: Backward, is_flattened: bool) -> Backward:
+    """The host lays a gradient out, so no kernel takes an input for its layout alone.
+
+    A gradient with one axis, or of a flattened input, is contiguous whatever its input's strides.
+    """
     graph = derived.graph
     outputs = [
         replace(output, like=None, order=tuple(range(rank))) if is_flattened or rank < 2 else output
         for output in graph.outputs
         for rank in [len(output.node.shape)]
     ]
-    models = {output.like for output in outputs}
     sources = dict(zip(graph.inputs, derived.sources, strict=True))
-    sources = {node: source for node, source in sources.items() if source.kind != "layout" or node.name in models}
+    sources = {node: source for node, source in sources.items() if source.kind != "layout"}
     graph = replace(graph, inputs=tuple(sources), outputs=tuple(outputs))
     return Backward(graph, derived.gradients, tuple(sources.values()))
 
@@ -204,8 +271,27 @@ def _order(result: Buffer | View, values: Values) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: -result.strides[axis].evaluate(values)))
 
 
-def _tuned(graph: Graph, values: Values, orders: Orders, target: Target, role: str) -> Branch:
-    facts = Facts(_laid_out([(node.name, node) for node in graph.inputs], values, orders))
+def _ordered(graph: Graph, orders: Orders) -> Graph:
+    """The graph with an order of its own for each output that takes an input's."""
+    outputs = (
+        replace(output, like=None, order=orders.get(output.like, tuple(range(len(output.node.shape)))))
+        if output.like and output.alias != "into" and output.order is None
+        else output
+        for output in graph.outputs
+    )
+    return replace(graph, outputs=tuple(outputs))
+
+
+def _facts(graph: Graph, tuning: Tuning) -> Facts:
+    return Facts(_laid_out([(node.name, node) for node in graph.inputs], tuning.values, tuning.orders))
+
+
+def _placed(graph: Graph, tuning: Tuning) -> Placement:
+    return layouts.place(values_only(_ordered(graph, tuning.orders)), _facts(graph, tuning))
+
+
+def _tuned(graph: Graph, tuning: Tuning, following: frozenset[str], target: Target, role: str) -> Branch:
+    graph, facts = _ordered(graph, tuning.orders), _facts(graph, tuning)
     plan = planner.plan(graph, facts, target)
     dense: dict[str, tuple[int, ...]] = {}
     implied: set[Relation] = set()
@@ -215,6 +301,11 @@ def _tuned(graph: Graph, values: Values, orders: Orders, target: Target, role: s
         if buffer.strides == layouts.dense_strides(node.shape, order) and own.guards:
             dense[node.name] = order
             implied.update(guard for guard in own.guards if any("." in s.name for s in guard.left.symbols()))
+    for output, result in zip(graph.outputs, plan.results, strict=True):
+        if output.name in following:
+            rank = len(result.shape)
+            orders = filter(None, [output.order, tuple(range(rank)), (0, *range(2, rank), 1)])
+            dense[output.name] = next(o for o in orders if layouts.dense_strides(result.shape, o) == result.strides)
     # Triton sees for itself whether a pointer argument is aligned, but takes a kernel's word for one in a table.
     if not any(launch.kernel.tables for launch in plan.launches):
         addresses = {symbol(address_name(node.name)) for node in graph.inputs}
@@ -222,36 +313,13 @@ def _tuned(graph: Graph, values: Values, orders: Orders, target: Target, role: s
     return Branch(plan, graph, False, role, tuple(tightest(g for g in facts.guards if g not in implied)), dense)
 
 
-def _without_idle_tunings(branches: list[Branch]) -> list[Branch]:
-    """Views are as cheap at any strides."""
-    last = branches[-1:]
-    return last if last and last[0].is_general and not last[0].plan.launches else branches
-
-
-def _general(graph: Graph, values: Values, target: Target, keeps_layouts: bool) -> list[Branch]:
+def _general(graph: Graph, values: Values, following: frozenset[str], target: Target) -> list[Branch]:
     """One branch; and if that depends on timing, another for deterministic mode."""
     tensors = [*((node.name, node) for node in graph.inputs), *((output.name, output.node) for output in graph.outputs)]
     values = _laid_out(tensors, values, {})
-    placed = layouts.place(values_only(graph), Facts(values, general=True))
-    firsts: dict[Buffer | View, int] = {}
-    for number, result in enumerate(placed.results):
-        firsts.setdefault(result, number)
-    outputs = tuple(graph.outputs[number] for number in firsts.values())
-    bases = {result.base for result in placed.results if isinstance(result, View)}
-    out = frozenset(
-        output.name
-        for output, result in zip(outputs, firsts, strict=True)
-        if keeps_layouts
-        and isinstance(result, Buffer)
-        and result not in (*bases, *placed.inputs)
-        and output.order is None
-        if output.like is not None or channel_sources(output.node)
-    )
 
     def branch(deterministic: bool) -> Branch:
-        plan = planner.plan(replace(graph, outputs=outputs), Facts(values, general=True), target, out, deterministic)
-        made = dict(zip(firsts, plan.results, strict=True))
-        plan = replace(plan, results=tuple(made[result] for result in placed.results))
+        plan = planner.plan(graph, Facts(values, general=True), target, following, deterministic)
         return Branch(plan, graph, True, "deterministic" if deterministic else "general")
 
     first = branch(False)

@@ -1,4 +1,4 @@
-"""Writes an op's public function: it checks the arguments, solves the sizes, and finds the kind of the call."""
+"""Writes an op's entry: it checks the arguments, solves the sizes, and finds the kind of the call."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from topsc.export.variants.calls import Variant, fixed_parameters, symbols_of
 from topsc.export.variants.floats import ArgumentPlace, FloatGroups
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.functions import AutogradFunction
-from topsc.export.writers.launches import number_variable
-from topsc.export.writers.python import Locals, condition, docstring, indented, quoted, tupled, without_unread
+from topsc.export.writers.python import Locals, condition, indented, quoted, tupled, without_unread
+from topsc.export.writers.variables import number_variable
 
 _MOST_SHOWN = 8
 
@@ -31,13 +31,17 @@ class Served:
     function: AutogradFunction | None
 
 
-def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, doc: str) -> list[str]:
-    names, own = local.names, local.parameters
-    declared, after_default = [], False
+def declared(spec: Spec, local: Locals) -> str:
+    """The op's parameters, as Python declares them."""
+    texts, after_default = [], False
     for parameter in spec.parameters:
         after_default |= parameter.has_default
-        declared.append(own[parameter.name] + f"={names.literal(parameter.default)}" * after_default)
-    lines = docstring(doc)
+        texts.append(local.parameters[parameter.name] + f"={local.names.literal(parameter.default)}" * after_default)
+    return ", ".join(texts)
+
+
+def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals) -> list[str]:
+    names, own, lines = local.names, local.parameters, []
     for parameter in spec.parameters:
         check = f"{own[parameter.name]} = {_type_check(spec, parameter, local)}"
         if parameter.mutable:
@@ -59,7 +63,7 @@ def write_entry(name: str, spec: Spec, served: Sequence[Served], local: Locals, 
         summary = quoted(_summary(spec, served))
         lines.append(f"raise {names.helper('not_exported')}({quoted(spec.name)}, {summary}, {{{arguments}}})")
     # Dynamo would trace into Triton's launcher, and compile each branch of the checks.
-    return ["@torch.compiler.disable", f"def {name}({', '.join(declared)}):", *indented(lines)]
+    return ["@torch.compiler.disable", f"def {name}({declared(spec, local)}):", *indented(lines)]
 
 
 def _under(tests: Sequence[str], body: list[str]) -> list[str]:
@@ -146,7 +150,7 @@ class _Frame:
                 else:
                     self.texts[signature.axis_name(parameter.name, index, place)] = text
         if variant.flattening:
-            self.texts[variant.flattening.rows.name] = f"{local('own', 'lead')}.numel()"
+            self.texts[variant.flattening.rows.name] = f"{self.names.helper('count')}({local('own', 'lead')})"
 
     def _symbol(self, name: str) -> str:
         return self.texts.get(name) or number_variable(self.variant, self.local, name)
@@ -205,7 +209,7 @@ class _Frame:
         slope, rest = axis.linear[name]
         excess = symbol("") - rest
         solution = self.block.size(excess) if slope == 1 else self.block.divided("floordiv", excess, slope)[0]
-        return solution if rest == 0 and slope.is_nonnegative else f"{self.names.builtin('max')}({solution}, 0)"
+        return solution if rest == 0 and slope.is_nonnegative else f"{self.names.helper('max')}({solution}, 0)"
 
     def _check_tensors(self, defining: set[str]) -> None:
         block, own = self.block, self.local.parameters
@@ -259,7 +263,8 @@ class _Frame:
             item = _item(self.local, (parameter.name, index))
             if (parameter.name, index) not in free and not isinstance(parameter.dtype, DType):
                 tests.append(f"{item}.dtype == {names.literal(tensor.dtype)}")
-            tests += [f"not {item}.requires_grad"] * (parameter.name in variant.frozen)
+        if frozen := [_item(self.local, (p.name, at)) for p, at, _ in _tensors(variant) if p.name in variant.frozen]:
+            tests.append(f"{names.helper('are_constants')}({', '.join(frozen)})")
         extents = [
             extent
             for parameter, _, tensor in _tensors(variant)
@@ -298,16 +303,6 @@ class _Frame:
             ]
             carried = [self._carried(served, key) for key in function.carried]
             call = f"{function.name}.apply({', '.join([*inputs, *carried])})"
-            if updates := instance.graph.updates:
-                pairs = list(zip(instance.graph.inputs, instance.sources, inputs, strict=True))
-                changed, others = (
-                    ", ".join(
-                        f"{quoted(x.name)}: {text}" for x, s, text in pairs if s.parameter and (x in updates) == wanted
-                    )
-                    for wanted in (True, False)
-                )
-                name = quoted(self.spec.name)
-                block.lines.append(f"{self.names.helper('changing')}({name}, {{{changed}}}, {{{others}}})")
             if not items:
                 return [*block.lines, f"return {call}"]
             if not outputs:
@@ -330,6 +325,10 @@ class _Frame:
             case ("dtype", tuple(numbers)) if served.floats:
                 dtypes = [self._dtype(served.floats.groups[number][0]) for number in numbers]
                 return f"{self.names.helper('common')}({', '.join(dtypes)})" if dtypes[1:] else dtypes[0]
+            case ("order", str(name)):
+                instance = served.variant.instance
+                source = next(s for x, s in zip(instance.graph.inputs, instance.sources, strict=True) if x.name == name)
+                return f"{self.names.helper('order')}({_item(self.local, (source.parameter or '', source.index))})"
             case (str(name),):
                 return self.local("own", name)
         return self._symbol(str(key))

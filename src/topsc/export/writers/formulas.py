@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import islice
 
 from topsc.dsl.semantics.values import RealRelation, Test
@@ -94,7 +95,8 @@ class Block:
 
     def _opaque(self, factor: Opaque) -> Text:
         if factor.op in ("min", "max"):
-            return Text(f"{self.names.builtin(factor.op)}({', '.join(map(self.size, factor.args))})")
+            helper = self.names.helper(factor.op)
+            return Text(reduce(lambda a, b: f"{helper}({a}, {b})", map(self.size, factor.args)))
         return self._size(factor.args[0]) if factor.op == "group" else self.divided(factor.op, *factor.args)
 
     def number(self, number: Number) -> str:
@@ -102,7 +104,10 @@ class Block:
 
     def real(self, number: Number) -> str:
         """The number as a float."""
-        return self.number(number) if _is_float(number) else f"{self.names.builtin('float')}({self.number(number)})"
+        text = self.number(number)
+        if isinstance(number, Size) and number.constant is not None:
+            return f"{text}.0"
+        return text if _is_float(number) else f"{self.names.builtin('torch')}.sym_float({text})"
 
     def _number(self, number: Number) -> Text:
         match number:

@@ -1,76 +1,74 @@
-"""Writes the `torch.autograd.Function` of one kind of call."""
+"""Writes the `torch.autograd.Function` of one kind of call. Its methods run the launchers, and make the views."""
 
 from __future__ import annotations
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from topsc.codegen.lower.buffers import View
-from topsc.dsl.ir.graph import Input, Node, Slice
+from topsc.dsl.ir.graph import Broadcast, Input, Node, Output, Permute, Reshape, Slice
 from topsc.dsl.symbolic.sizes import Shape
 from topsc.dsl.text.wrap import WIDTH
-from topsc.export.variants.calls import Variant, symbols_of
-from topsc.export.variants.passes import Branch, Passes
+from topsc.export.variants.calls import Variant
+from topsc.export.variants.needs import Names, Needs
+from topsc.export.variants.passes import Pass, Passes
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
-from topsc.export.writers.launches import PassWriter
-from topsc.export.writers.python import Locals, condition, docstring, indented, quoted, tupled
+from topsc.export.writers.launches import Launcher, LauncherWriter
+from topsc.export.writers.python import Locals, condition, docstring, indented, mentioned, quoted, tupled, unpacked
+from topsc.export.writers.variables import Variables
 
 _MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
 class AutogradFunction:
-    """Its `apply` takes the graph's inputs, and then the values that `carried` names, as in `PassWriter`."""
+    """Its `apply` takes the graph's inputs, and then the values that `carried` names, as in `Variables`."""
 
     name: str
     lines: list[str]
     carried: list[Hashable]
+    launchers: list[Launcher]
 
 
 def write_function(variant: Variant, passes: Passes, local: Locals, kernels: Kernels) -> AutogradFunction:
     names = local.names
-    forward = _Forward(variant, passes, local, kernels, "forward")
-    backward = _Backward(variant, passes, local, kernels, "backward")
+    forward = _Forward(Variables(variant, passes, local, Needs((), {}, ())), passes.forward, kernels)
     forward.write()
-    backward.write()
     ctx, torch = local("own", "ctx"), names.builtin("torch")
-    carried = _in_order(variant, forward.carried | backward.carried)
-    backward.carried = _in_order(variant, backward.carried)
     inputs = [forward.tensor(node.name) for node in variant.instance.graph.inputs]
     results = [forward.tensor(output.name) for output in variant.instance.graph.results]
-
     lines = [*forward.block.lines, *_constant_results(variant, passes, local, results)]
-    if passes.derived:
-        if saved := backward.held("input", "output"):
-            lines.append(f"{ctx}.save_for_backward({', '.join(saved)})")
-        if kept := [*backward.carried.values(), *(f"{names.helper('layout')}({name})" for name in backward.models())]:
-            lines.append(f"{ctx}.kept = {tupled(kept)}")
-        lines.append(f"{ctx}.set_materialize_grads(False)")
+    carried, launchers, backward = forward.variables.carried, forward.launchers, None
+    if passes.backward:
+        backward = _Backward(Variables(variant, passes, local, _needs(passes)), passes.backward, kernels)
+        backward.write()
+        carried, launchers = carried | backward.variables.carried, launchers + backward.launchers
+        lines += backward.keeping(ctx)
+    carried = forward.variables.in_order(carried)
     header = f"def forward({', '.join([ctx, *inputs, *carried.values()])}):"
     lines += [f"return {', '.join(results)}"] if results else []
     body = ["@staticmethod", header, *indented(lines or ["pass"])]
-    if passes.derived:
+    if backward:
         body += ["", "@staticmethod", *backward.method(ctx, len(carried))]
     if about := _about(variant, carried):
         body = [*docstring(about), "", *body]
     name = names.take(names.prefix + "".join(map(str.capitalize, variant.stem.split("_"))))
-    return AutogradFunction(name, [f"class {name}({torch}.autograd.Function):", *indented(body)], list(carried))
+    lines = [f"class {name}({torch}.autograd.Function):", *indented(body)]
+    return AutogradFunction(name, lines, list(carried), launchers)
 
 
-def _in_order(variant: Variant, carried: dict[Hashable, str]) -> dict[Hashable, str]:
-    """Numbers as the signature has them, then the sizes of `...`, dtypes and the device."""
-    places = {name: place for place, name in enumerate(variant.values)}
-
-    def place(key: Hashable) -> tuple[int, object]:
-        if isinstance(key, tuple):
-            return ["lead", "dtype", "device"].index(key[0]) + 1, key[1:]
-        return 0, places.get(str(key), len(places))
-
-    return {key: carried[key] for key in sorted(carried, key=place)}
+def _needs(passes: Passes) -> Needs:
+    assert passes.backward and passes.derived
+    results: dict[str, Names] = {}
+    for name, number in passes.derived.gradients.items():
+        if number is not None and isinstance(source := passes.backward.source(number), Output):
+            results[source.name] = results.get(source.name, frozenset()) | {name}
+    launches = [launch for branch in passes.backward.branches for launch in branch.plan.launches]
+    return Needs(launches, results, passes.reaching)
 
 
 def _about(variant: Variant, carried: dict[Hashable, str]) -> str:
@@ -105,12 +103,6 @@ def _constant_results(variant: Variant, passes: Passes, local: Locals, results: 
     return [f"{local.names.helper('mark_constants')}({', '.join([ctx, *pairs])})"]
 
 
-def _unpacked(names: Sequence[str]) -> str:
-    """In brackets if there is one name, or if the line may have to be folded."""
-    text = ", ".join(names)
-    return tupled(names) if len(names) == 1 or len(text) > WIDTH - 30 else text
-
-
 def _flattened_inputs(variant: Variant) -> set[str]:
     patterns = {parameter.name: parameter.pattern for parameter in variant.spec.parameters}
     return {
@@ -120,152 +112,231 @@ def _flattened_inputs(variant: Variant) -> set[str]:
     }
 
 
-class _Forward(PassWriter):
+class _Method:
+    """The statements of `forward` or `backward`. A result is known by its number in the pass's graph."""
+
+    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels) -> None:
+        self.variables, self.plans, self.kernels = variables, plans, kernels
+        self.variant, self.passes, self.names = variables.variant, variables.passes, variables.names
+        self.block, self.tensor = variables.block(), variables.tensor
+        self.launchers: list[Launcher] = []
+
+    def groups(self, number: int) -> Sequence[int]:
+        """The groups of arguments whose promotion is a result's dtype."""
+        raise NotImplementedError
+
+    def shape(self, block: Block, number: int) -> str:
+        raise NotImplementedError
+
+    @cached_property
+    def _numbers(self) -> dict[str, list[int]]:
+        """The results that each tensor is as it stands."""
+        found: dict[str, list[int]] = {}
+        for number, (_, moves) in enumerate(self.plans.routes):
+            found.setdefault(self.plans.source(number).name, []).extend([] if moves else [number])
+        return found
+
+    def _typing(self, block: Block, output: Output) -> tuple[str, str]:
+        numbers = self._numbers[output.name]
+        groups = [group for number in numbers for group in self.groups(number)]
+        return self.shape(block, numbers[0]), self.variables.dtype(output.node.dtype, groups)
+
+    def launch(self, title: str, demands: Sequence[str] = ()) -> None:
+        if self.plans.branches:
+            writer = LauncherWriter(self.variables, self.plans, self.kernels, title, demands)
+            self.launchers.append(writer.write(self._typing))
+            self.block.lines.append(self.launchers[0].call)
+
+    def routed(self, number: int) -> str:
+        """A result, from the tensor that it is a view of."""
+        block, output, source = self.block, self.plans.graph.results[number], self.plans.source(number)
+        text, moves = self.tensor(source.name), self.plans.routes[number][1]
+        flat = block.sizes(source.shape if isinstance(source, Input) else source.node.shape)
+        shape = flat if isinstance(source, Input) else self._typing(block, source)[0]
+
+        def reshaped(wanted: str) -> str:
+            if wanted == shape:
+                return text
+            if output.alias == "must":
+                return f"{self.names.helper('view')}({quoted(self.variant.spec.name)}, {text}, {wanted})"
+            return f"{text}.reshape({wanted})"
+
+        if moves and not isinstance(moves[0], Reshape):
+            text, shape = reshaped(flat), flat
+        for place, move in enumerate(moves, 1):
+            if not isinstance(move, Reshape):
+                text, shape = text + self._moved(move), block.sizes(move.shape)
+            elif place < len(moves):
+                text, shape = reshaped(block.sizes(move.shape)), block.sizes(move.shape)
+        text = reshaped(self.shape(block, number))
+        return f"{text}.view_as({text})" if output.alias == "must" and text.isidentifier() else text
+
+    def _moved(self, move: Node) -> str:
+        block = self.block
+        match move:
+            case Slice(_, axis, start, extent, step):
+                block.name(start, "start", WIDTH // 2)
+                if step == 1:
+                    return f".narrow({axis}, {block.size(start)}, {block.size(extent)})"
+                index = f"{':, ' * axis}{block.size(start)} :: {block.size(step)}"
+                return f"[{index}].narrow({axis}, 0, {block.size(extent)})"
+            case Permute(_, axes):
+                return f".permute({', '.join(map(str, axes))})"
+            case Broadcast():
+                return f".expand({block.sizes(move.shape)})"
+        return ""
+
+
+class _Forward(_Method):
     def groups(self, number: int) -> Sequence[int]:
         results = self.passes.floats.results if self.passes.floats else ()
         return results[number] if number < len(results) else ()
 
-    def shape(self, block: Block, number: int, shape: Shape) -> str:
-        is_result = number < len(self.variant.instance.graph.outputs)
-        return self.full_shape(block, shape) if is_result else block.sizes(shape)
+    def shape(self, block: Block, number: int) -> str:
+        shape = self.plans.graph.results[number].node.shape
+        is_result = number < len(self.variant.instance.graph.results)
+        return self.variables.full_shape(block, shape) if is_result else block.sizes(shape)
 
     def write(self) -> None:
-        flattened = _flattened_inputs(self.variant)
+        flattened, lines = _flattened_inputs(self.variant), self.block.lines
         for node in self.variant.instance.graph.inputs:
             if node.name in flattened:
-                line = f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({self.block.sizes(node.shape)})"
-                self.block.lines.append(line)
-        self.choose(self.passes.forward)
+                lines.append(
+                    f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({self.block.sizes(node.shape)})"
+                )
+        self.launch("forward")
+        for number, output in enumerate(self.plans.graph.results):
+            if output.alias != "never":
+                lines.append(f"{self.tensor(output.name)} = {self.routed(number)}")
 
 
-class _Backward(PassWriter):
-    def _inputs(self, *variants: str) -> dict[Input, int]:
+class _Backward(_Method):
+    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels) -> None:
+        super().__init__(variables, plans, kernels)
+        assert self.passes.derived
+        self.derived, self.needs = self.passes.derived, variables.needs
+        self.owners = {number: name for name, number in self.derived.gradients.items() if number is not None}
+        self._views: dict[str, dict[Node, str]] = defaultdict(dict)
+        self._whole: set[str] = set()
+        self.saved = list(self._inputs("input", "output"))
+        for node in self.saved:
+            if self.needs.of_buffer(node.name) != self.needs.everything:
+                variables.optional[node.name] = len(node.shape)
+
+    def _inputs(self, *kinds: str) -> dict[Input, int]:
         """The backward graph's inputs of these kinds, each with its place in the forward graph."""
-        derived = self.passes.derived
-        pairs = zip(derived.graph.inputs, derived.sources, strict=True) if derived else ()
-        return {node: source.index for node, source in pairs if source.kind in variants}
+        pairs = zip(self.derived.graph.inputs, self.derived.sources, strict=True)
+        return {node: source.index for node, source in pairs if source.kind in kinds}
 
-    def held(self, *variants: str) -> list[str]:
-        return [self.tensor(node.name) for node in self._inputs(*variants)]
-
-    @cached_property
-    def _tested(self) -> set[str]:
-        """The tensors whose layouts choose a branch."""
-        guards = (guard for branch in self.passes.backward for guard in branch.guards)
-        names = {name.partition(".")[0] for guard in guards for name in symbols_of(guard)}
-        return names.union(*(branch.dense for branch in self.passes.backward))
-
-    def models(self) -> list[str]:
-        """The inputs of which only the layout is kept, for a gradient to copy."""
-        copied = {
-            output.like
-            for branch in self.passes.backward
-            for output, result in zip(branch.graph.outputs, branch.plan.results, strict=True)
-            if not isinstance(result, View)
-        }
-        return [self.tensor(node.name) for node in self._inputs("layout") if node.name in copied | self._tested]
-
-    @cached_property
-    def _read(self) -> set[Node]:
-        """What the pass looks into, which leaves out a cotangent that is only handed on."""
-        found: set[Node] = {node for node in self._inputs("cotangent") if node.name in self._tested}
-        for branch in self.passes.backward:
-            found.update(operand for node in branch.graph.nodes() for operand in node.operands)
-            for number, (output, result) in enumerate(zip(branch.graph.outputs, branch.plan.results, strict=True)):
-                if not (isinstance(result, View) and self._is_handed_on(number)):
-                    found.add(output.node)
-        return found
-
-    def _is_handed_on(self, number: int) -> bool:
-        """Whether that gradient is a cotangent as it came, and None when that is."""
-        assert self.passes.derived
-        owner = self.variant.instance.graph.inputs[self._owner(number)]
-        node = self.passes.derived.graph.outputs[number].node
-        return isinstance(node, Input) and len(self.passes.reaching[owner.name]) == 1
-
-    def _owner(self, number: int) -> int:
-        """The place of the input whose gradient is the output with that number."""
-        assert self.passes.derived
-        name = next(name for name, index in self.passes.derived.gradients.items() if index == number)
-        return [node.name for node in self.variant.instance.graph.inputs].index(name)
-
-    def _groups_of(self, place: int) -> Sequence[int]:
-        source, floats = self.variant.instance.sources[place], self.passes.floats
+    def _groups_of(self, name: str) -> Sequence[int]:
+        source, floats = self.variant.instance.sources[self.variables.places[name]], self.passes.floats
         return [
             n for n, group in enumerate(floats.groups if floats else ()) if (source.parameter, source.index) in group
         ]
 
     def groups(self, number: int) -> Sequence[int]:
-        return self._groups_of(self._owner(number))
+        return self._groups_of(self.owners[number])
 
-    def _shape_of(self, block: Block, node: Input) -> str:
-        return (
-            self.full_shape(block, node.shape)
-            if node.name in _flattened_inputs(self.variant)
-            else block.sizes(node.shape)
-        )
+    @cached_property
+    def _flattened(self) -> set[str]:
+        return _flattened_inputs(self.variant)
 
-    def shape(self, block: Block, number: int, shape: Shape) -> str:
-        return self._shape_of(block, self.variant.instance.graph.inputs[self._owner(number)])
+    def _shape_of(self, block: Block, name: str) -> str:
+        shape: Shape = self.variant.instance.graph.inputs[self.variables.places[name]].shape
+        return self.variables.full_shape(block, shape) if name in self._flattened else block.sizes(shape)
 
-    def demands(self, branch: Branch) -> list[str]:
-        cotangents = [] if branch.is_general else list(self._inputs("cotangent"))
-        return [f"{self.given(node.name)} is not None" for node in cotangents if len(self.passes.live) > 1]
+    def shape(self, block: Block, number: int) -> str:
+        return self._shape_of(block, self.owners[number])
 
-    def view(self, block: Block, number: int, view: View) -> str:
-        return self.given(view.base.name) if self._is_handed_on(number) else super().view(block, number, view)
-
-    def finish(self, block: Block, branch: Branch) -> None:
-        """Holds views that overlap, since autograd keeps as `.grad`, and adds into, a tensor that it alone holds."""
-        sharing: dict[object, dict[Node, str]] = {}
-        whole: set[object] = set()
-        for number, (result, output) in enumerate(zip(branch.plan.results, branch.graph.outputs, strict=True)):
-            if isinstance(result, View) and not self._is_handed_on(number):
-                sharing.setdefault(result.base, {}).setdefault(output.node, self.tensor(output.name))
-            else:
-                whole.add(result.base if isinstance(result, View) else result)
-        overlapping = (views for base, views in sharing.items() if base in whole or not _are_apart(list(views)))
-        held = [name for views in overlapping for name in views.values()]
-        if held:
-            block.lines.append(f"{self.local('own', 'ctx')}.overlapping = {tupled(held)}")
+    def _is_handed_on(self, number: int) -> bool:
+        """Whether that gradient is a cotangent as it came, and None when that is."""
+        is_whole = isinstance(self.plans.source(number), Input) and not self.plans.routes[number][1]
+        return is_whole and len(self.passes.reaching[self.owners[number]]) == 1
 
     def write(self) -> None:
-        if not self.passes.derived:
-            return
-        block, results = self.block, self.variant.instance.graph.outputs
+        block, variables, results = self.block, self.variables, self.variant.instance.graph.results
+        cotangents = list(self._inputs("cotangent"))
+        self.launch("backward", [variables.is_given(node.name) for node in cotangents if len(self.passes.live) > 1])
+        self.answers = [self._answer(node) for node in self.variant.instance.graph.inputs]
+        self._keep_apart()
+        read, first = mentioned([*block.lines, *self.answers]), variables.block()
+        for name, feeding in self.passes.reaching.items():
+            if variables.wants(name) in read:
+                tests = [f"{variables.local('own', 'ctx')}.needs_input_grad[{variables.places[name]}]"]
+                if len(feeding) < len(self.passes.live):
+                    given = " or ".join(f"{self.arguments[index]} is not None" for index in feeding)
+                    tests.append(f"({given})" if feeding[1:] else given)
+                first.lines.append(f"{variables.wants(name)} = {' and '.join(tests)}")
+        first.lines += [f"{flag} = {formula}" for flag, formula in variables.flags.items() if flag in read]
         for node, place in self._inputs("output").items():
-            if place < len(results) and self.full_shape(block, node.shape) != (flat := block.sizes(node.shape)):
-                block.lines.append(f"{self.tensor(node.name)} = {self.tensor(node.name)}.reshape({flat})")
-        for node in self._inputs("cotangent"):
-            if node in self._read:
-                given = [self.given(node.name), block.sizes(node.shape), self.dtype(node.dtype), self.device]
-                block.lines.append(f"{self.tensor(node.name)} = {self.names.helper('cotangent')}({', '.join(given)})")
-        if self.passes.backward:
-            self.choose(self.passes.backward)
-        self.answers = [self._answer(place, node) for place, node in enumerate(self.variant.instance.graph.inputs)]
+            if place < len(results) and variables.full_shape(first, node.shape) != (flat := first.sizes(node.shape)):
+                reshaped = f"{self.tensor(node.name)}.reshape({flat})"
+                first.lines.append(
+                    f"{self.tensor(node.name)} = {variables.if_needed(reshaped, self.needs.of_buffer(node.name))}"
+                )
+        for node in cotangents:
+            if self.tensor(node.name) in read:
+                given = ", ".join(
+                    [variables.given(node.name), first.sizes(node.shape), variables.dtype(node.dtype), variables.device]
+                )
+                first.lines.append(f"{self.tensor(node.name)} = {self.names.helper('cotangent')}({given})")
+        block.lines[:0] = first.lines
 
-    def _answer(self, place: int, node: Input) -> str:
+    def _answer(self, node: Input) -> str:
         """As in PyTorch, an input that a used result depends on gets zeros, as under `floor`; any other gets None."""
-        derived = self.passes.derived
-        if derived is None or node.name not in self.passes.reaching:
+        variables, own = self.variables, frozenset([node.name])
+        if node.name not in self.passes.reaching:
             return "None"
-        if (number := derived.gradients[node.name]) is not None:
-            text = self.tensor(derived.graph.outputs[number].name)
+        if (number := self.derived.gradients[node.name]) is None:
+            dtype = variables.dtype(node.dtype, self._groups_of(node.name))
+            arguments = f"{self._shape_of(self.block, node.name)}, dtype={dtype}, device={variables.device}"
+            name = variables.local("zeros", node.name, f"d_{node.name}")
+            self.block.lines.append(f"{name} = {variables.if_needed(f'{variables.torch}.zeros({arguments})', own)}")
+            return name
+        source = self.plans.source(number)
+        if self._is_handed_on(number):
+            return variables.given(source.name)
+        name, need = self.routed(number), self.needs.of_buffer(source.name)
+        if not name.isidentifier():
+            output, text = self.plans.graph.outputs[number], name
+            if (name := self._views[source.name].get(output.node, "")) == "":
+                name = self._views[source.name][output.node] = self.tensor(output.name)
+                self.block.lines.append(f"{name} = {variables.if_needed(text, need)}")
         else:
-            shape, dtype = self._shape_of(self.block, node), self.dtype(node.dtype, self._groups_of(place))
-            text = self.local("zeros", node.name, f"d_{node.name}")
-            self.block.lines.append(f"{text} = {self.torch}.zeros({shape}, dtype={dtype}, device={self.device})")
-        feeding = self.passes.reaching[node.name]
-        if len(feeding) == len(self.passes.live):
-            return text
-        return f"None if {' and '.join(f'{self.arguments[index]} is None' for index in feeding)} else {text}"
+            self._whole.add(source.name)
+        is_always_fed = len(self.passes.reaching[node.name]) == len(self.passes.live)
+        return name if is_always_fed or need == own else variables.if_needed(name, own)
+
+    def _keep_apart(self) -> None:
+        """Autograd keeps as `.grad`, and adds into, a tensor that it alone holds, so views must not overlap unseen."""
+        whole = self._whole | {self.plans.source(number).name for number in self.owners if self._is_handed_on(number)}
+        overlapping = (views for base, views in self._views.items() if base in whole or not _are_apart(list(views)))
+        if held := [name for views in overlapping for name in views.values()]:
+            arguments = ", ".join([self.variables.local("own", "ctx"), *held])
+            self.block.lines.append(f"{unpacked(held)} = {self.names.helper('kept_apart')}({arguments})")
 
     @cached_property
     def arguments(self) -> list[str]:
         """What autograd passes for each result."""
         read = {index: node.name for node, index in self._inputs("cotangent").items()}
         outputs = enumerate(self.variant.instance.graph.results)
-        return [self.given(read.get(index, f"d_{output.name}")) for index, output in outputs]
+        return [self.variables.given(read.get(index, f"d_{output.name}")) for index, output in outputs]
+
+    def keeping(self, ctx: str) -> list[str]:
+        """The end of `forward`. It saves no tensor that only unwanted gradients would read."""
+        variables = self.variables
+        saved = [variables.if_needed(self.tensor(node.name), self.needs.of_buffer(node.name)) for node in self.saved]
+        read, places = mentioned(saved), variables.places.items()
+        lines = [
+            f"{variables.wants(x)} = {ctx}.needs_input_grad[{at}]" for x, at in places if variables.wants(x) in read
+        ]
+        lines += [f"{ctx}.save_for_backward({', '.join(saved)})"] if saved else []
+        lines += [f"{ctx}.kept = {tupled(self._kept)}"] if self._kept else []
+        return [*lines, f"{ctx}.set_materialize_grads(False)"]
+
+    @cached_property
+    def _kept(self) -> list[str]:
+        return [*self.variables.in_order(self.variables.carried).values()]
 
     def method(self, ctx: str, numbers: int) -> list[str]:
         lines = [
@@ -273,10 +344,9 @@ class _Backward(PassWriter):
             condition("if", [f"{self.arguments[index]} is None" for index in self.passes.live]),
             f"    return (None,) * {len(self.answers) + numbers}",
         ]
-        kept = [*self.carried.values(), *self.models()]
-        for names, source in ((self.held("input", "output"), "saved_tensors"), (kept, "kept")):
+        for names, source in (([self.tensor(node.name) for node in self.saved], "saved_tensors"), (self._kept, "kept")):
             if names:
-                lines.append(f"{_unpacked(names)} = {ctx}.{source}")
+                lines.append(f"{unpacked(names)} = {ctx}.{source}")
         nothing = [f"*(None,) * {numbers}"] if numbers > 3 else ["None"] * numbers
         lines += [*self.block.lines, f"return {', '.join([*self.answers, *nothing])}"]
         return [f"def backward({', '.join([ctx, *self.arguments])}):", *indented(lines)]

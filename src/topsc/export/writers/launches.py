@@ -1,191 +1,148 @@
-"""Writes one pass as host code: choose a plan, allocate its buffers, launch its kernels and make its views."""
+"""Writes a pass's launcher: the function that allocates its results, chooses a plan and launches the kernels."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
 from topsc.codegen.kernel.builder import identifier
 from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
-from topsc.codegen.lower.buffers import Buffer, View
+from topsc.codegen.lower.buffers import Buffer, stride_name
 from topsc.codegen.lower.layouts import dense_strides
 from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
-from topsc.dsl.symbolic.sizes import Opaque, Shape, Size
-from topsc.export.variants.calls import Variant
-from topsc.export.variants.floats import ROUNDED, STORED
+from topsc.dsl.symbolic.sizes import Opaque, Size
 from topsc.export.variants.guards import Divisors
-from topsc.export.variants.passes import Branch, Passes, channel_sources
+from topsc.export.variants.passes import Branch, Pass, channel_sources
 from topsc.export.writers.fitting import Fitting
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
-from topsc.export.writers.python import Locals, condition, indented, quoted, tupled
+from topsc.export.writers.python import condition, indented, mentioned, quoted, tupled, unpacked
+from topsc.export.writers.variables import Variables
 
-_LAYOUT = re.compile(r"(.+)\.(address|given|stride\(\d+\))")
 _BITS = (DType.f8e4m3, DType.f8e5m2)
 _LONGEST_ARGUMENT = 24
 _LONGEST_GRID = 64
 
+Typing = Callable[[Block, Output], tuple[str, str]]
+"""Gives the shape and the dtype with which an output is allocated."""
 
-class PassWriter:
-    """`carried` has the values that the pass takes from the op's checks, each with its variable.
 
-    Such a value is a symbol's name, `("dtype", numbers of groups)`, `("device",)` or `("lead",)`, the sizes of `...`.
-    """
+@dataclass(frozen=True)
+class Launcher:
+    """It gives `results` new tensors, and writes its first `changes` arguments. `call` is the statement to run it."""
 
-    def __init__(self, variant: Variant, passes: Passes, local: Locals, kernels: Kernels, title: str) -> None:
-        self.variant, self.passes, self.local, self.kernels, self.title = variant, passes, local, kernels, title
-        self.names = local.names
-        self.carried: dict[Hashable, str] = {}
-        self.block = Block(local, self._symbol)
+    name: str
+    lines: list[str]
+    call: str
+    results: int
+    changes: int
+    has_tables: bool
 
-    @property
-    def torch(self) -> str:
-        return self.names.builtin("torch")
 
-    @property
-    def device(self) -> str:
-        return self.carried.setdefault(("device",), self.local("own", "device"))
+class LauncherWriter:
+    """`demands` are what a tuned plan asks of a call, beyond its guards."""
 
-    def tensor(self, name: str) -> str:
-        return self.local("tensor", name)
+    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels, title: str, demands: Sequence[str]) -> None:
+        self.variables, self.plans, self.kernels, self.title, self.demands = variables, plans, kernels, title, demands
+        self.variant, self.names, self.needs = variables.variant, variables.names, variables.needs
+        self.block = variables.block()
 
-    def given(self, cotangent: str) -> str:
-        """What autograd passes, which may be None."""
-        return self.local("given", cotangent, "grad_" + cotangent.removeprefix("d_"))
+    def write(self, typing: Typing) -> Launcher:
+        variables, graph, branches = self.variables, self.plans.graph, self.plans.branches
+        tensor, changed = variables.tensor, [node.name for node in graph.updates]
+        others = [node.name for node in graph.inputs if node.name not in changed]
+        if changed:
+            written, read = (", ".join(f"{quoted(x)}: {tensor(x)}" for x in each) for each in (changed, others))
+            name = quoted(self.variant.spec.name)
+            self.block.lines.append(f"{self.names.helper('changing')}({name}, {{{written}}}, {{{read}}})")
+        for output, buffer in zip(self.plans.stored, branches[-1].plan.results, strict=False):
+            assert isinstance(buffer, Buffer)
+            self._allocate(self.block, tensor(output.name), buffer, self._result(output, buffer, typing))
+        self._choose(branches)
 
-    def _symbol(self, name: str) -> str:
-        if match := _LAYOUT.fullmatch(name):
-            if match[2] == "given":
-                return f"{self.names.builtin('int')}({self.given(match[1])} is not None)"
-            return f"{self.tensor(match[1])}." + ("data_ptr() % 16" if match[2] == "address" else match[2])
-        return self.carried.setdefault(name, number_variable(self.variant, self.local, name))
+        results = [tensor(output.name) for output in self.plans.stored]
+        lines = [*self.block.lines, *[f"return {', '.join(results)}"] * bool(results)]
+        used = mentioned(lines) | {variables.device}
+        taken = [*map(tensor, changed + others), *variables.in_order(variables.carried).values()]
+        taken += [*variables.flags, *map(variables.wants, variables.places)]
+        arguments = [each for each in dict.fromkeys(taken) if each in used]
+        name = self.names.take(f"{self.names.prefix}launch_{self.variant.stem}_{self.title}")
+        call = f"{self.names.helper('run')}({', '.join([name, *arguments])})"
+        if results:
+            call = f"{unpacked(results) if results[1:] else results[0]} = {call}"
+        has_tables = any(launch.kernel.tables for branch in branches for launch in branch.plan.launches)
+        lines = [f"def {name}({', '.join(arguments)}):", *indented(lines)]
+        return Launcher(name, lines, call, len(results), len(changed), has_tables)
 
-    def dtype(self, dtype: DType, groups: Sequence[int] | None = None) -> str:
-        """With no `groups`, a stand-in for a stored float is the dtype that holds them all."""
-        floats = self.passes.floats
-        if floats is None or dtype not in (STORED, ROUNDED):
-            return self.names.literal(dtype)
-        every = tuple(range(len(floats.groups)))
-        numbers = floats.rounding if dtype is ROUNDED else tuple(sorted(set(groups or every)))
-        firsts = [floats.groups[number][0] for number in numbers[:3]]
-        wish = "_".join([*(name if index is None else f"{name}{index}" for name, index in firsts), "dtype"])
-        variable = self.local("own", "dtype") if numbers == every else self.local(f"dtype {numbers}", wish)
-        return self.carried.setdefault(("dtype", numbers), variable)
-
-    def full_shape(self, block: Block, shape: Shape) -> str:
-        """A result's shape, with the axes of `...` apart again."""
-        rows = self.variant.flattening and self.variant.flattening.rows
-        if rows is None or all(extent.as_symbol != rows for extent in shape):
-            return block.sizes(shape)
-        lead = self.carried.setdefault(("lead",), self.local("own", "lead"))
-        return tupled([f"*{lead}" if extent.as_symbol == rows else block.size(extent) for extent in shape])
-
-    # What differs between the passes
-
-    def groups(self, number: int) -> Sequence[int]:
-        """The groups of arguments whose promotion is the dtype of the pass's output with that number."""
-        raise NotImplementedError
-
-    def shape(self, block: Block, number: int, shape: Shape) -> str:
-        raise NotImplementedError
-
-    def demands(self, branch: Branch) -> list[str]:
-        """What a plan asks of a call, beyond its guards."""
-        return []
-
-    def view(self, block: Block, number: int, view: View) -> str:
-        block.name(view.offset, "offset", _LONGEST_GRID)
-        strides = _whole_strides([block.size(n) for n in view.strides], {self.tensor(view.base.name): view.base})
-        whole = strides[0][1:] if len(strides) == 1 and strides[0].startswith("*") else tupled(strides)
-        arguments = [self.tensor(view.base.name), block.sizes(view.shape), whole, block.size(view.offset)]
-        text, shape = f"{self.names.helper('view')}({', '.join(arguments)})", self.shape(block, number, view.shape)
-        return text if shape == arguments[1] else f"{text}.view({shape})"
-
-    def finish(self, block: Block, branch: Branch) -> None:
-        """Ends a branch."""
-
-    # Branches
-
-    def choose(self, branches: Sequence[Branch]) -> None:
+    def _choose(self, branches: Sequence[Branch]) -> None:
         tests = [self._tests(branch, branch is branches[-1]) for branch in branches]
-        count = next((number + 1 for number, test in enumerate(tests) if not test), len(branches))
+        count = next(number + 1 for number, test in enumerate(tests) if not test)
         lines, bodies = self.block.lines, [self._branch(branch) for branch in branches[:count]]
-        if not tests[0]:
+        if count == 1:
             lines += bodies[0]
             return
-        if tests[count - 1]:
-            message = f"{self.variant.spec.name}: this module cannot make a view() at these sizes and strides"
-            bodies.append([f"raise {self.names.builtin('ValueError')}({quoted(message)})"])
         first = _shared_start([body[:-1] for body in bodies])
-        last = _shared_start([body[: len(first) : -1] for body in bodies])[::-1]
         lines += first
-        for number, (body, test) in enumerate(zip(bodies, [*tests, []], strict=False)):
+        for number, (body, test) in enumerate(zip(bodies, tests, strict=False)):
             lines.append(condition("elif" if number else "if", test) if test else "else:")
-            lines += indented(body[len(first) : len(body) - len(last)])
-        lines += last
+            lines += indented(body[len(first) :] or ["pass"])
 
     def _tests(self, branch: Branch, is_last: bool) -> list[str]:
-        tests = [*self.demands(branch), *map(self.block.test, branch.guards)]
+        tests = [] if branch.is_general else [*self.demands]
+        if guards := list(dict.fromkeys(map(self.block.test, branch.guards))):
+            tests.append(f"{self.names.helper('known')}({', '.join(guards)})")
+        alike: dict[str, list[str]] = {}
         for name, order in branch.dense.items():
-            permuted = "" if list(order) == sorted(order) else f".permute{order}"
-            tests.append(f"{self.tensor(name)}{permuted}.is_contiguous()")
+            alike.setdefault("" if list(order) == sorted(order) else f", order={order}", []).append(name)
+        for keyword, names in alike.items():
+            tests.append(f"{self.names.helper('are_dense')}({', '.join(map(self.variables.tensor, names))}{keyword})")
         if branch.depends_on_timing and not is_last:
-            tests.append(f"not {self.torch}.are_deterministic_algorithms_enabled()")
+            tests.append(f"not {self.variables.torch}.are_deterministic_algorithms_enabled()")
         return tests
 
     def _branch(self, branch: Branch) -> list[str]:
-        block, results, outputs = self.block.nested(), branch.plan.results, branch.graph.outputs
-        places: dict[Buffer | View, list[int]] = {}
-        for number, result in enumerate(results):
-            places.setdefault(result, []).append(number)
-        variables = {buffer: self.tensor(buffer.name) for buffer in branch.plan.inputs}
-        for result, numbers in places.items():
-            if isinstance(result, Buffer) and result not in variables:
-                variables[result] = self.tensor(result.name)
-                made = self._allocation(block, result, outputs[numbers[0]], numbers)
-                block.lines.append(f"{variables[result]} = {made}")
-        for launch in branch.plan.launches:
-            self._launch(block, launch, branch, variables)
-        for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
-            first = places[result][0]
-            if first != number and output.alias == "may":
-                block.lines.append(f"{self.tensor(output.name)} = {self.tensor(outputs[first].name)}")
-            elif isinstance(result, View):
-                line = f"{self.tensor(output.name)} = {self.view(block, number, result)}"
-                block.lines.append(line)
-        self.finish(block, branch)
+        block, plan = self.block.nested(), branch.plan
+        held = {
+            each: self.variables.tensor(each.name) for each in (*plan.inputs, *plan.results) if isinstance(each, Buffer)
+        }
+        for launch in plan.launches:
+            self._launch(block, launch, branch, held)
         return block.lines
 
-    def _allocation(self, block: Block, buffer: Buffer, output: Output, numbers: list[int]) -> str:
-        shape = self.shape(block, numbers[0], buffer.shape)
-        dtype = self.dtype(buffer.dtype, [group for number in numbers for group in self.groups(number)])
-        if not buffer.given:
-            return self._empty(block, buffer, shape, dtype)
+    def _allocate(self, block: Block, variable: str, buffer: Buffer, made: str) -> None:
+        block.lines.append(f"{variable} = {self.variables.if_needed(made, self.needs.of_buffer(buffer.name))}")
+        if self.needs.of_buffer(buffer.name) != self.needs.everything:
+            self.variables.optional[buffer.name] = len(buffer.shape)
+
+    def _result(self, output: Output, buffer: Buffer, typing: Typing) -> str:
+        shape, dtype = typing(self.block, output)
+        if output.name not in self.plans.following:
+            return self._empty(self.block, buffer, shape, dtype)
         if output.like is not None:
-            order = f"{self.names.helper('order')}({self.tensor(output.like)})"
+            order = self.variables.order(output.like)
         else:
-            sources = [self.tensor(node.name) for node in channel_sources(output.node)]
+            sources = [self.variables.tensor(node.name) for node in channel_sources(output.node)]
             order = f"{self.names.helper('channel_order')}({', '.join(sources)})"
-        return f"{self.names.helper('empty')}({shape}, {order}, {dtype}, {self.device})"
+        return f"{self.names.helper('empty')}({shape}, {order}, {dtype}, {self.variables.device})"
 
     def _empty(self, block: Block, buffer: Buffer, shape: str, dtype: str) -> str:
+        torch, rest = self.variables.torch, f"dtype={dtype}, device={self.variables.device}"
         if buffer.strides == dense_strides(buffer.shape, range(len(buffer.shape))):
-            return f"{self.torch}.empty({shape}, dtype={dtype}, device={self.device})"
-        return (
-            f"{self.torch}.empty_strided({shape}, {block.sizes(buffer.strides)}, dtype={dtype}, device={self.device})"
-        )
+            return f"{torch}.empty({shape}, {rest})"
+        return f"{torch}.empty_strided({shape}, {block.sizes(buffer.strides)}, {rest})"
 
-    def _launch(self, block: Block, launch: Launch, branch: Branch, variables: dict[Buffer, str]) -> None:
+    def _launch(self, block: Block, launch: Launch, branch: Branch, held: dict[Buffer, str]) -> None:
         """Allocates the scratch buffers that it is the first to use."""
-        floats, flattening, divisors = self.passes.floats, self.variant.flattening, Divisors(branch.guards)
+        variables, helper = self.variables, self.names.helper
+        floats, flattening, divisors = variables.passes.floats, self.variant.flattening, Divisors(branch.guards)
         renamed = {identifier(flattening.rows.name): "rows"} if flattening else {}
         fitting = Fitting(branch.is_general, floats is not None, bool(floats and floats.groups[1:]), renamed, divisors)
         suffix = launch.name.removeprefix(identifier(branch.graph.name))
         stem = "_".join([self.variant.stem, self.title, *([branch.role] if branch.role else [])]) + suffix
-        kernel = self.kernels.add(launch, stem, fitting)
+        kernel = self.kernels.add(self.needs.guarded(launch), stem, fitting)
 
         def plain(value: Size) -> Size:
             """A division, `min` or `max` is worked out here as far as the guards fix its sizes."""
@@ -200,21 +157,17 @@ class PassWriter:
                     block.name(entry, "entry", _LONGEST_ARGUMENT)
         block.name(plain(launch.programs), "programs", _LONGEST_GRID)
         for buffer in _buffers(launch):
-            if buffer not in variables:
-                variables[buffer] = self.local("scratch", buffer.name)
+            if buffer not in held:
+                held[buffer] = variables.local("scratch", buffer.name)
                 shape = block.sizes([plain(extent) for extent in buffer.shape])
-                made = self._empty(block, buffer, shape, self.dtype(buffer.dtype))
-                block.lines.append(f"{variables[buffer]} = {made}")
+                made = self._empty(block, buffer, shape, variables.dtype(buffer.dtype))
+                self._allocate(block, held[buffer], buffer, made)
 
-        def table(entries: Sequence[str], wide: bool) -> str:
-            dtype = f"{self.torch}.int{64 if wide else 32}"
-            return f"{self.torch}.tensor({tupled(entries)}, dtype={dtype}, device={self.device})"
-
-        items = [kernel.name, block.size(plain(launch.programs)), self.device]
+        items = [kernel.name, block.size(plain(launch.programs)), variables.device]
         for parameter in launch.parameters:
             match parameter:
                 case Pointer(_, buffer, _):
-                    items.append(variables[buffer] + (f".view({self.torch}.uint8)" if buffer.dtype in _BITS else ""))
+                    items.append(f"{helper('bits')}({held[buffer]})" if buffer.dtype in _BITS else held[buffer])
                 case Integer(_, value):
                     items.append(block.size(plain(value)))
                 case Float(_, number):
@@ -222,14 +175,32 @@ class PassWriter:
                 case Constexpr(name, constant):
                     items.append(f"{name}={constant}")
                 case SizeTable(_, entries, wide):
-                    items.append(table([block.size(entry) for entry in entries], wide))
+                    dtype = f"{variables.torch}.int{64 if wide else 32}"
+                    items.append(f"{helper('table')}({block.sizes(entries)}, {dtype}, {variables.device})")
                 case PointerTable(_, buffers):
-                    items.append(table([f"{variables[buffer]}.data_ptr()" for buffer in buffers], wide=True))
-        items += [f"{name}={self.names.helper('FLOATS')}[{self.dtype(dtype)}]" for dtype, name in kernel.types.items()]
+                    items.append(f"{helper('addresses')}({tupled([held[b] for b in buffers])}, {variables.device})")
+        items += [f"{name}={helper('FLOATS')}[{variables.dtype(dtype)}]" for dtype, name in kernel.types.items()]
         options = launch.options | ({"debug": True, "sanitize_overflow": False} if launch.checks_indices else {})
         items += [f"{name}={value}" for name, value in options.items()]
-        items = _whole_strides(items, {variables[buffer]: buffer for buffer in _buffers(launch)})
-        block.lines.append(f"{self.names.helper('launch')}({', '.join(items)})")
+        line = f"{helper('launch')}({', '.join(self._whole_strides(block, items, launch))})"
+        test = variables.test(self.needs.of_launch(launch))
+        block.lines += [f"if {test}:", *indented([line])] if test else [line]
+
+    def _whole_strides(self, block: Block, items: Sequence[str], launch: Launch) -> list[str]:
+        """The arguments, with `*x.stride()` for a run of all of a tensor's strides."""
+        given = [buffer for buffer in _buffers(launch) if buffer.given and len(buffer.shape) > 1]
+        runs = {
+            buffer.name: [block.symbol(stride_name(buffer.name, axis)) for axis in range(len(buffer.shape))]
+            for buffer in given
+        }
+        firsts = {run[0]: name for name, run in runs.items()}
+        found, place = [], 0
+        while place < len(items):
+            name = firsts.get(items[place])
+            is_whole = name is not None and items[place : place + len(runs[name])] == runs[name]
+            found.append(f"*{self.variables.strides(name)}" if name and is_whole else items[place])
+            place += len(runs[name]) if name and is_whole else 1
+        return found
 
 
 def _buffers(launch: Launch) -> Iterator[Buffer]:
@@ -240,23 +211,7 @@ def _buffers(launch: Launch) -> Iterator[Buffer]:
             yield from parameter.buffers
 
 
-def _whole_strides(items: Sequence[str], buffers: Mapping[str, Buffer]) -> list[str]:
-    """The arguments, with `*x.stride()` for a run of all of a tensor's strides."""
-    found, place = [], 0
-    while place < len(items):
-        name = items[place].removesuffix(".stride(0)")
-        run = [f"{name}.stride({axis})" for axis in range(len(buffers[name].shape))] if name in buffers else []
-        is_whole = len(run) > 1 and items[place : place + len(run)] == run
-        found.append(f"*{name}.stride()" if is_whole else items[place])
-        place += len(run) if is_whole else 1
-    return found
-
-
 def _shared_start(bodies: Sequence[Sequence[str]]) -> list[str]:
-    return [lines[0] for lines in takewhile(lambda lines: len(set(lines)) == 1, zip(*bodies, strict=False))]
-
-
-def number_variable(variant: Variant, local: Locals, name: str) -> str:
-    if variant.flattening and variant.flattening.rows.name == name:
-        return local("own", "rows")
-    return local("number", name)
+    """The statements with which all begin, as far as none of them opens a block."""
+    same = takewhile(lambda lines: len(set(lines)) == 1 and not lines[0].endswith(":"), zip(*bodies, strict=False))
+    return [lines[0] for lines in same]

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from topsc.dsl.check.signature import Parameter
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.text.names import unused_name
-from topsc.dsl.text.wrap import INDENT
-from topsc.export.writers.support import SUPPORT
+from topsc.dsl.text.wrap import INDENT, WIDTH
+from topsc.export.support.definitions import SUPPORT
 
 AMBIGUOUS = ("l", "I", "O")
 MODULES = ("math", "numbers", "torch", "triton", "tl")
@@ -121,6 +121,12 @@ def tupled(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
+def unpacked(names: Sequence[str]) -> str:
+    """In brackets if there is one name, or if the line may have to be folded."""
+    text = ", ".join(names)
+    return tupled(names) if len(names) == 1 or len(text) > WIDTH - 30 else text
+
+
 def constancy(text: str) -> int:
     """2 for a number and 1 for names in capitals, which linters take for constants and want on the right."""
     names = re.findall(r"(?<![\w.])[^\W\d]\w*", text)
@@ -131,10 +137,14 @@ def condition(keyword: str, tests: Sequence[str]) -> str:
     return f"{keyword} {' and '.join(dict.fromkeys(tests))}:"
 
 
+def mentioned(lines: Iterable[str]) -> set[str]:
+    return set(_NAME.findall(" ".join(lines)))
+
+
 def without_unread(lines: Sequence[str], tests: Sequence[str] = ()) -> list[str]:
     """The statements, less the outermost assignments that neither a later one nor a test reads."""
     kept: list[str] = []
-    read = set(_NAME.findall(" ".join(tests)))
+    read = mentioned(tests)
     for line in reversed(lines):
         if assignment := re.fullmatch(r"(\w+(?:, \w+)*) = (.*)", line):
             targets = [name if name in read else "_" for name in assignment[1].split(", ")]

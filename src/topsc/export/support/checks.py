@@ -1,10 +1,8 @@
-"""The functions that an exported module carries for itself, as source. It gets only those that it uses."""
+"""What an exported module checks its arguments with."""
 
-import re
-from collections.abc import Iterable
-
-_SOURCE = '''
+SOURCE = '''
 _FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
 
 _DTYPES = {
     torch.bool: "bool", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
@@ -12,44 +10,53 @@ _DTYPES = {
     torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64",
 }
 
+
 def _tensor(what, value, rank=None, more=False):
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{what} must be a strided tensor, not {type(value).__name__}")
-    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not _stands_in(value):
         raise TypeError(f"{what} is a {type(value).__name__}, whose memory a kernel cannot read; pass a plain tensor")
     if rank is not None and (value.ndim < rank if more else value.ndim != rank):
         raise ValueError(f"{what} must have rank {rank}{' or more' * more}, but its shape is {list(value.shape)}")
     return value.resolve_neg()
+
 
 def _tensors(what, value, rank=None, more=False):
     if not isinstance(value, (list, tuple)):
         raise TypeError(f"{what} must be a list or tuple of tensors, not {type(value).__name__}")
     return [_tensor(f"{what}[{index}]", item, rank, more) for index, item in enumerate(value)]
 
+
 def _int(what, value):
+    if isinstance(value, torch.SymInt):
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
     if not -(2**63) <= int(value) < 2**63:
         raise ValueError(f"{what} does not fit in 64 bits")
     return int(value)
 
+
 def _ints(what, value, or_one=False):
-    if or_one and isinstance(value, numbers.Integral):
+    if or_one and isinstance(value, (numbers.Integral, torch.SymInt)):
         return _int(what, value)
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{what} must be a list of ints, not {type(value).__name__}")
     return [_int(f"{what}[{index}]", item) for index, item in enumerate(value)]
 
+
 def _float(what, value):
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
     return float(value)
 
+
 def _typed(what, value, kind):
     if not isinstance(value, kind):
         raise TypeError(f"{what} must be a {kind.__name__}, not {type(value).__name__}")
     return value
+
 
 def _device(op, *arguments):
     tensors = [item for value in arguments for item in (value if isinstance(value, list) else [value])]
@@ -57,6 +64,7 @@ def _device(op, *arguments):
     if len(devices) > 1:
         raise ValueError(f"{op}: the tensors must be on one device, but are on {devices[0]} and {devices[1]}")
     return devices[0] if devices else torch.empty(0).device
+
 
 def _shape(what, value, declared, shape):
     """In `shape`, None is any size and a tuple is a choice."""
@@ -69,30 +77,37 @@ def _shape(what, value, declared, shape):
             wanted = ", ".join("|".join("_" if size is None else str(size) for size in c) for c in choices)
             raise ValueError(f"{what} is declared {declared}, so it must be [{wanted}], but is {list(value.shape)}")
 
+
 def _dtype(what, value, dtype):
     for item in value if isinstance(value, list) else [value]:
         if item.dtype != dtype:
             raise ValueError(f"{what} must have dtype {dtype}, but has {item.dtype}")
 
+
 def _writable(what, value):
     for item in value if isinstance(value, (list, tuple)) else [value]:
-        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
-            continue
-        if item.requires_grad and torch.is_grad_enabled():
+        if isinstance(item, torch.Tensor) and item.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"{what} is written in place, so it cannot carry a gradient; use torch.no_grad()")
-        reach = 0
-        for stride, size in sorted(zip(item.stride(), item.shape, strict=True)):
-            if item.is_neg() or (size > 1 and stride <= reach and item.numel()):
-                raise ValueError(f"{what} is written in place, but its elements overlap each other, or are negated")
-            reach += stride * (size - 1)
+        if isinstance(item, torch.Tensor) and item.is_neg():
+            raise ValueError(f"{what} is written in place, but its elements are negated")
+
 
 def _reach(tensor, period=0):
     """The bytes that it spans, leaving out the axes whose strides are multiples of a period."""
     steps = zip(tensor.shape, (stride * tensor.itemsize for stride in tensor.stride()), strict=True)
     return tensor.itemsize + sum((size - 1) * step for size, step in steps if not period or step % period)
 
+
 def _changing(op, changed, others):
     """Refuses tensors that may overlap one that is written, and tells autograd of the writing."""
+    if _is_traced():
+        return
+    for name, x in changed.items():
+        reach = 0
+        for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+            if size > 1 and stride <= reach and x.numel():
+                raise ValueError(f"{op}: {name} is written in place, but its elements overlap each other")
+            reach += stride * (size - 1)
     earlier, tensors = [], {name: x for name, x in (changed | others).items() if x.numel() and not x.is_meta}
     for name, x in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
         earlier = [other for other in earlier if tensors[other].data_ptr() + _reach(tensors[other]) > x.data_ptr()]
@@ -104,9 +119,11 @@ def _changing(op, changed, others):
         earlier.append(name)
     torch.autograd.graph.increment_version(list(changed.values()))
 
+
 def _broken(condition, values):
     found = ", ".join(f"{name} = {value}" for name, value in values.items())
     return ValueError(condition + (f", but {found}" if found else ""))
+
 
 def _word(value):
     """An argument as the command line spells it."""
@@ -116,6 +133,7 @@ def _word(value):
         return f"{_word(value[0].dtype)}[{','.join('x'.join(map(str, item.shape)) for item in value)}]"
     return str(_DTYPES.get(value, value) if isinstance(value, torch.dtype) else value).replace(" ", "")
 
+
 def _not_exported(op, served, arguments):
     words = " ".join(f"{name}={_word(value)}" for name, value in arguments.items())
     return NotImplementedError(
@@ -123,125 +141,16 @@ def _not_exported(op, served, arguments):
         f'hint: run topsc again, and add --also "{op} {words}"'
     )
 
+
 def _are_floats(*dtypes):
     """Whether they are all one of the three dtypes whose arithmetic runs in f32."""
     return dtypes[0] in _FLOATS and len(set(dtypes)) == 1
 
+
+def _are_constants(*tensors):
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+
+
 def _common(*dtypes):
     return dtypes[0] if len(set(dtypes)) == 1 else torch.float32
-
-def _wider(*sizes):
-    return next((size for size in sizes if size != 1), 1)
-
-def _cdiv(a, b):
-    return (a + b - 1) // b if b else 0
-
-def _floordiv(a, b):
-    return a // b if b else 0
-
-def _mod(a, b):
-    return a % b if b else a
-
-def _divide(a, b):
-    return a / b if b else _real("div", a, b)
-
-def _real(name, *arguments):
-    """A function of doubles, with IEEE 754's answers in place of Python's exceptions."""
-    try:
-        return float(getattr(math, name)(*arguments))
-    except (AttributeError, OverflowError, ValueError):
-        return getattr(torch, name)(*torch.tensor(arguments, dtype=torch.float64, device="cpu")).item()
-
-def _order(tensor):
-    """Its axes from the outermost in memory. One of size 1 or stride 0 stays beside its neighbour."""
-    axes, strides = range(tensor.ndim), tensor.stride()
-    order = sorted((axis for axis in axes if tensor.shape[axis] > 1 and strides[axis]), key=lambda axis: -strides[axis])
-    if order == sorted(order) or not tensor.numel():
-        return list(axes)
-    for axis in reversed(axes):
-        if axis not in order:
-            before = order.index(axis + 1) if axis + 1 in order else order.index(max(order)) + 1
-            order.insert(before if axis else 0, axis)
-    return order
-
-def _empty(shape, order, dtype, device):
-    strides, step = [1] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-def _channel_order(*sources):
-    """Channels-last if the tensors whose channels a result takes are, else contiguous."""
-    last = [0, *range(2, sources[0].ndim), 1]
-    orders = [_order(x) for x in sources if x.shape[1] > 1 and x.shape[2:].numel() > 1 and x.stride(1)]
-    return last if orders and all(order == last for order in orders) else sorted(last)
-
-def _layout(tensor):
-    """Its shape and strides, without its memory."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-
-def _view(base, shape, strides, offset):
-    return base.as_strided(shape, strides, base.storage_offset() + offset)
-
-def _cotangent(value, shape, dtype, device):
-    if value is None or value._is_zerotensor():
-        return torch.zeros((), dtype=dtype, device=device).expand(shape)
-    return value.to_dense().resolve_neg().reshape(shape)
-
-def _mark_constants(ctx, *results):
-    """Each result comes with the places of the inputs that it depends on."""
-    needed = ctx.needs_input_grad
-    ctx.mark_non_differentiable(*[result for result, places in results if not any(needed[p] for p in places)])
-
-def _first_order_only(op):
-    if torch.is_grad_enabled():
-        raise NotImplementedError(f"{op}: an exported op has no second derivative; topsc.load gives one that does")
-
-def _launch(kernel, programs, device, /, *arguments, **options):
-    if not programs or device.type == "meta":
-        return
-    if programs >= 2**31:
-        raise ValueError(f"{kernel.__name__} needs {programs} programs, which is more than a launch holds")
-    try:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[(programs,)](*arguments, **options)
-    except (RuntimeError, ValueError) as error:
-        if device.type == "cpu":
-            error.add_note("hint: for CPU tensors, set TRITON_INTERPRET=1 before triton is imported")
-        raise
-
-def _interpreted_assert(condition, message):
-    """Triton's interpreter skips tl.device_assert."""
-    if not condition.handle.data.all():
-        raise IndexError(message)
-
-_assert = _interpreted_assert if triton.knobs.runtime.interpret else tl.device_assert
-
-def _interpreted_range(first, end, step, num_stages):
-    """Triton's interpreter cannot always count to a tensor."""
-    index, is_down = tl.zeros([], tl.int32) + first, isinstance(step, int) and step < 0
-    while index > end if is_down else index < end:
-        yield index
-        index += step
-
-_range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 '''
-
-SUPPORT = {re.findall(r"_(\w+)", text)[0]: text for text in _SOURCE.strip().split("\n\n")}
-_MODULE = re.compile(r"(?<![\w.])(math|numbers|torch|triton|tl)[.,]")
-_MENTION = re.compile(rf"(?<![\w.])_({'|'.join(SUPPORT)})\b")
-
-
-def sources(names: Iterable[str], prefix: str) -> list[str]:
-    """These definitions and those that they use, in a fixed order, each name with `prefix` for its underscore."""
-    needed, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending += _MENTION.findall(SUPPORT[name])
-    return [_MENTION.sub(rf"{prefix}\1", text) for name, text in SUPPORT.items() if name in needed]
-
-
-def imports(names: Iterable[str]) -> set[str]:
-    """The modules that these definitions use."""
-    return {module for text in sources(names, "_") for module in _MODULE.findall(text)}

@@ -1,0 +1,1 @@
+"""The functions that an exported module carries for itself, as source."""

@@ -1,0 +1,144 @@
+"""A model with loaded, fused or exported ops becomes a graph or a package that runs without topsc."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from standalone import export, load
+from torch import nn
+from torch.testing import assert_close
+
+import topsc
+
+SPEC = """
+op norm(x: [N, D], w: [D], eps: float = 1e-6) { return rms_norm(x, eps=eps) * w }
+op centre(x: [N, D]) { return (x - mean(x, axis=0))[:min(N, 6)] / sqrt(N) }
+op append(mut cache: [S, D], at: i64[N], x: [N, D]) { cache[at] = x }
+op join(xs: list[N, 2]) { return concat(xs, axis=1) }
+"""
+ROWS = torch.export.Dim("rows", min=7, max=4096)
+
+
+class Plain:
+    @staticmethod
+    def norm(x, w):
+        return F.rms_norm(x, w.shape, w, 1e-6)
+
+    @staticmethod
+    def centre(x):
+        return (x - x.mean(0))[:6] / x.shape[0] ** 0.5
+
+    @staticmethod
+    def append(cache, at, x):
+        cache.index_copy_(0, at, x)
+
+
+class Model(nn.Module):
+    def __init__(self, ops):
+        super().__init__()
+        torch.manual_seed(0)
+        self.ops, self.linear, self.w = ops, nn.Linear(16, 16), nn.Parameter(torch.randn(16))
+        self.register_buffer("cache", torch.zeros(2, 9, 16))
+
+    def forward(self, x, at):
+        y = self.ops.centre(self.ops.norm(self.linear(x), self.w))
+        self.ops.append(self.cache[1], at, y.detach())
+        return y, self.cache * 2
+
+
+def inputs(rows):
+    return torch.randn(rows, 16), torch.randperm(9)[:6]
+
+
+def program_of(ops, is_dynamic=True):
+    with torch.no_grad():
+        return torch.export.export(Model(ops), inputs(8), dynamic_shapes=({0: ROWS}, None) if is_dynamic else None)
+
+
+def kernels_in(program):
+    """It has no op but PyTorch's own."""
+    targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert {getattr(target, "namespace", "aten") for target in targets} <= {"aten", "prims", "higher_order"}
+    return sum("triton_kernel" in str(target) for target in targets)
+
+
+def assert_like_plain(module, *rows):
+    plain = Model(Plain)
+    for count in rows:
+        given = inputs(count)
+        with torch.no_grad():
+            assert_close(module(*given), plain(*given))
+
+
+@pytest.fixture
+def on_executor():
+    import executor
+
+    with executor.emulated(), topsc.backend("triton"):
+        yield
+
+
+@pytest.mark.executor
+@pytest.mark.parametrize("source", ["loaded", "loaded and static", "exported", "fused"])
+def test_a_decomposed_program_holds_triton_kernels_that_give_the_right_values(source, on_executor, tmp_path):
+    is_dynamic = "static" not in source
+    if source == "fused":
+        program = topsc.fuse(program_of(Plain))
+    else:
+        program = program_of(
+            load(export(tmp_path, SPEC, "xs=2")) if source == "exported" else topsc.loads(SPEC), is_dynamic
+        )
+    program = program.run_decompositions(decompose_custom_triton_ops=True)
+    assert kernels_in(program) >= (1 if source == "fused" else 3)
+    assert_like_plain(program.module(), 8, *[7, 300] * is_dynamic)
+
+
+@pytest.mark.executor
+def test_a_long_list_needs_no_table_of_addresses(on_executor):
+    class Joining(nn.Module):
+        def forward(self, xs):
+            return join(xs)
+
+    join, xs = topsc.loads(SPEC).join, [torch.randn(3, 2) for _ in range(20)]
+    program = torch.export.export(Joining(), (xs,)).run_decompositions(decompose_custom_triton_ops=True)
+    assert kernels_in(program) == 1
+    assert torch.equal(program.module()(xs), torch.cat(xs, 1))
+
+
+def test_by_default_an_op_stays_whole():
+    targets = [str(node.target) for node in program_of(topsc.loads(SPEC)).run_decompositions().graph.nodes]
+    assert targets.count("topsc.launch.default") == 2
+
+
+def test_a_fused_program_keeps_its_signature_and_its_gradients_and_leaves_the_original():
+    program = program_of(Plain)
+    text, fused = str(program.graph), topsc.fuse(program)
+    assert str(program.graph) == text and "topsc.launch" in str(fused.graph)
+    assert fused.state_dict.keys() == program.state_dict.keys()
+    x, at = inputs(11)
+    gradients = [
+        torch.autograd.grad(f(x.requires_grad_(), at)[0].square().sum(), x) for f in (fused.module(), Model(Plain))
+    ]
+    assert_close(*gradients)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
+@pytest.mark.parametrize("source", ["loaded", "fused"])
+def test_an_aotinductor_package_runs_in_a_process_that_cannot_import_topsc(source, tmp_path):
+    program = program_of(topsc.loads(SPEC)) if source == "loaded" else topsc.fuse(program_of(Plain))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    plain, given = Model(Plain), [inputs(7), inputs(50)]
+    with torch.no_grad():
+        torch.save([(each, plain(*each)) for each in given], tmp_path / "cases.pt")
+    code = """
+import sys, torch
+sys.modules["topsc"] = None
+model = torch._inductor.aoti_load_package("model.pt2")
+for given, want in torch.load("cases.pt"):
+    torch.testing.assert_close(tuple(model(*given)), want)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
