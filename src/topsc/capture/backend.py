@@ -31,7 +31,8 @@ _frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrate
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc.
 
-    `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here.
+    `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here. They
+    may also have the nodes that are `refused`, with the reasons.
     """
     restore_checkpoints(module.graph, module, lambda body: compile_graph(body, (), **settings))
     numbers = Numbers(module.graph)
@@ -39,7 +40,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     write_out_copies(module.graph, numbers)
     ending = getattr(module, "compile_subgraph_reason", None)
     graph_break = ending.reason if ending is not None and ending.graph_break else None
-    refused: dict[fx.Node, str] = {}
+    refused: dict[fx.Node, str] = dict(settings.get("refused", {}))
     hubless: set[fx.Node] = set()
     dropout = bool((settings.get("options") or {}).get("dropout"))
     while True:
