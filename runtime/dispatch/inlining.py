@@ -33,6 +33,15 @@ from topsc.runtime.launch.prepared import Floats
 from topsc.runtime.launch.unguarded import Unguarded
 from topsc.runtime.programs.programs import Job, Tensors
 
+_HOLD = TritonKernel(
+    "hold",
+    "import triton\nimport triton.language as tl\n\n\n@triton.jit\n"
+    "def hold(written_ptr, read_ptr):\n    tl.store(written_ptr, tl.load(read_ptr))\n",
+    (),
+    (),
+)
+"""It runs on no programs. Inductor would drop a clone of a written tensor, unless something reads it later."""
+
 
 def write_out(job: Job, inputs: Tensors, floats: Floats, results: Tensors) -> None:
     """Fills the results of a job, and writes the inputs that it changes."""
@@ -53,6 +62,10 @@ def write_out(job: Job, inputs: Tensors, floats: Floats, results: Tensors) -> No
         tensors[buffer] = torch.empty_strided(shape, strides, dtype=TORCH_DTYPES[buffer.dtype], device=job.device)
     for launch in plan.launches:
         _launch(launch, tensors, numbers, job.device)
+    written = {inputs[place].dtype: inputs[place] for place in job.program.mutated}
+    for place, tensor in enumerate(inputs):
+        if tensor is not None and tensor.dtype in written and place not in job.program.mutated:
+            torch.library.wrap_triton(function_of(_HOLD))[(0,)](written[tensor.dtype], tensor)
 
 
 def _plan(job: Job, target: Target) -> Plan:

@@ -1,5 +1,6 @@
 """A model with loaded, fused or exported ops becomes a graph or a package that runs without topsc."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ SPEC = """
 op norm(x: [N, D], w: [D], eps: float = 1e-6) { return rms_norm(x, eps=eps) * w }
 op centre(x: [N, D]) { return (x - mean(x, axis=0))[:min(N, 6)] / sqrt(N) }
 op append(mut cache: [S, D], at: i64[N], x: [N, D]) { cache[at] = x }
+op mirror(mut x: [N, D], y: [N, D]) { x += flip(y, -1) }
 op join(xs: list[N, 2]) { return concat(xs, axis=1) }
 """
 ROWS = torch.export.Dim("rows", min=7, max=4096)
@@ -142,3 +144,26 @@ for given, want in torch.load("cases.pt"):
     torch.testing.assert_close(tuple(model(*given)), want)
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.executor
+@pytest.mark.skipif(not (torch.__version__.startswith("2.14.") and torch.version.cuda), reason="patches torch 2.14")
+@pytest.mark.parametrize("source", ["loaded", "exported"])
+def test_aotinductor_launches_the_kernels_itself_and_keeps_a_clone_apart_from_what_is_written(source, tmp_path):
+    from for_aotinductor import generated
+
+    class Writing(nn.Module):
+        def forward(self, x, w, cache, at):
+            ops.append(cache, at, ops.centre(ops.norm(x, w)))
+            ops.mirror(y := x.cos(), y.clone())
+            return y
+
+    ops = topsc.loads(SPEC) if source == "loaded" else load(export(tmp_path, SPEC, "xs=2"))
+    shapes = [((8, 16), torch.bfloat16), ((16,), torch.bfloat16), ((9, 16), torch.bfloat16), ((6,), torch.int64)]
+    text, launches, kernels = generated(Writing(), shapes, ({0: ROWS}, None, None, None))
+    assert "proxy_executor_call_function" not in text
+    by_op = {name.partition("_")[0]: arguments for name, arguments in launches.items()}
+    assert by_op.keys() >= {"norm", "centre", "append", "mirror"}
+    assert "arg2_1" in by_op["append"] and len(set(re.findall(r"buf\d+", by_op["mirror"]))) == 2
+    assert not any(re.search(r"\b(add|mul|fma|div)[.\w]*\.f64", ptx) for ptx in kernels)

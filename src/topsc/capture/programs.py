@@ -60,6 +60,8 @@ def fuse_program(program: ExportedProgram, dropout: bool) -> ExportedProgram:
     ]
     signature = ExportGraphSignature(program.graph_signature.input_specs, specs)
     module = fx.GraphModule(traced, fused)
-    fused.eliminate_dead_code(lambda node: not isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool) or node.is_impure())
+    fused.eliminate_dead_code(
+        lambda node: not isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool) or node.is_impure()
+    )
     module.recompile()
     return program._update(module, signature)

@@ -115,6 +115,12 @@ def _restated(kernel, arguments, device):
     return copy, arguments
 
 
+@triton.jit
+def _hold(written_ptr, read_ptr):
+    """It runs on no programs. Inductor would drop a clone of a written tensor, unless something reads it later."""
+    tl.store(written_ptr, tl.load(read_ptr))
+
+
 def _define_pass(name, launcher, results, changes=0, has_tables=False):
     """The launcher writes its first `changes` arguments. No graph can hold a table of addresses."""
 
@@ -125,7 +131,11 @@ def _define_pass(name, launcher, results, changes=0, has_tables=False):
         if has_tables or not _wants_kernels():
             return mode.__torch_dispatch__(op, types, packed, keywords)
         with mode:
-            return run(*packed)
+            made = run(*packed)
+            written = {tensor.dtype: tensor for tensor in packed[-1]} if changes else {}
+            for tensor in (tensor for tensor in packed[1] if tensor.dtype in written):
+                torch.library.wrap_triton(_hold)[(0,)](written[tensor.dtype], tensor)
+        return made
 
     if not hasattr(_OPS, name):
         last, made = "Tensor(a!)[] changed" if changes else "Device device", ", ".join(["Tensor"] * results)
