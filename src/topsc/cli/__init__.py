@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import topsc
+from topsc.cli import no_grad
 from topsc.cli.errors import UsageError, report
 from topsc.grammar.errors import TopsError
 
@@ -125,6 +126,8 @@ def _dispatch(words: list[str]) -> int:
     )
     module = importlib.import_module(command.module)
     module.add_arguments(parser)
+    words = no_grad.set_apart(words) if parser.get_default("no_grad") is not None else words
+    parser.set_defaults(line=words)
     options = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
     if command.needs_triton:
         from topsc.runtime.host.installed import require_triton

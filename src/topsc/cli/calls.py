@@ -6,13 +6,13 @@ import argparse
 import os
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from topsc.cli import sizes
+from topsc.cli import no_grad, sizes
 from topsc.cli.errors import UsageError
 from topsc.dsl.check.module import Module, load_file, load_text
 from topsc.dsl.check.spec import Call, Spec, TensorType
@@ -83,22 +83,6 @@ def add_arguments(parser: argparse.ArgumentParser, dtype: str = "f32") -> None:
     parser.add_argument("--dtype", default=dtype, help="of the tensors that declare none (default: %(default)s)")
 
 
-def add_no_grad(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-grad", action="append", default=[], metavar="NAME,...", help="tensors that need no gradient"
-    )
-
-
-def frozen(chosen: Sequence[Example], no_grad: Sequence[str]) -> list[Example]:
-    """The calls, with no gradient for the tensors that `--no-grad` names."""
-    names = frozenset(name for names in no_grad for name in names.split(",") if name)
-    tensors = {p.name: None for example in chosen for p in example.spec.parameters if p.kind in ("tensor", "list")}
-    for name in sorted(names - tensors.keys()):
-        hint = hints.closest(name, tensors) or f"the tensors are {', '.join(tensors) or 'none'}"
-        raise UsageError(f"--no-grad: no op has a tensor {name}\nhint: {hint}")
-    return [replace(example, frozen=names) for example in chosen]
-
-
 def read(file: str) -> tuple[str, bytes]:
     """What errors call the file, and its bytes."""
     if file == STDIN and sys.stdin is None:
@@ -139,10 +123,13 @@ def examples(options: argparse.Namespace, large: bool = False, module: Module | 
     A value goes to each of those ops that has its name. Pass the `module` if it is loaded already.
     """
     dtype = sizes.dtype_of(options.dtype)
-    words = [unicodedata.normalize("NFC", word) for word in options.words]
-    values = _values([word for word in words if "=" in word])
+    values = _values([unicodedata.normalize("NFC", word) for word in options.words if "=" in word])
     module = module or load(options.file)
-    specs = [_op(module, word) for word in dict.fromkeys(words) if "=" not in word] or list(module.ops.values())
+    if flagged := getattr(options, "no_grad", ()):
+        no_grad.give_back_ops(options, module)
+        flagged = options.no_grad
+    named = dict.fromkeys(unicodedata.normalize("NFC", word) for word in options.words if "=" not in word)
+    specs = [_op(module, word) for word in named] or list(module.ops.values())
     if not specs:
         raise SpecError(f"{module.source.name}: the file has no ops")
     known = list(dict.fromkeys(name for spec in specs for name in sizes.names(spec)))
@@ -151,9 +138,10 @@ def examples(options: argparse.Namespace, large: bool = False, module: Module | 
             owner = f"{specs[0].name} has no" if len(specs) == 1 else "no op has the"
             hint = hints.closest(name, known) or f"the names are {', '.join(known) or 'none'}"
             raise UsageError(f"{owner} size or parameter {name}\nhint: {hint}")
+    frozen = no_grad.frozen(specs, flagged)
     own = [{name: values[name] for name in sizes.names(spec) if name in values} for spec in specs]
     return [
-        Example(spec, sizes.arguments(spec, given, dtype, large), dtype, given)
+        Example(spec, sizes.arguments(spec, given, dtype, large), dtype, given, frozen)
         for spec, given in zip(specs, own, strict=True)
     ]
 

@@ -21,7 +21,6 @@ def read_requests(options: argparse.Namespace, module: Module) -> list[VariantRe
     for words in options.also:
         examples += _others(options, module, specs, words.split())
     orders = dict(map(_order, options.order))
-    examples = calls.frozen(examples, options.no_grad)
     tensors = {p.name: None for spec in specs for p in spec.parameters if p.kind in ("tensor", "list")}
     for name in sorted(orders.keys() - tensors.keys()):
         hint = hints.closest(name, tensors) or f"the tensors are {', '.join(tensors) or 'none'}"
@@ -32,7 +31,7 @@ def read_requests(options: argparse.Namespace, module: Module) -> list[VariantRe
         ranked = {name: _ranks(value) for name, value in example.arguments.items() if _ranks(value)}
         own = {name: order for name, order in orders.items() if ranked.get(name) == {len(order)}}
         request = VariantRequest(
-            example.spec, example.arguments, own, example.frozen.intersection(ranked), options.keep_rank
+            example.spec, example.arguments, own, examples[0].frozen.intersection(ranked), options.keep_rank
         )
         requests.append(request)
         missing += _missing(example, request)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import runpy
+from dataclasses import replace
 from typing import Any
 
 from topsc.api.ops import Op
@@ -43,7 +44,7 @@ def shrunk(example: Example) -> Example:
     words = [f"{name}={text}" for name, text in example.given.items() if not text[:1].isdigit() or "." in text]
     options = argparse.Namespace(words=[example.spec.name, *words], dtype=str(example.dtype))
     try:
-        return calls.examples(options, module=example.spec.module)[0]
+        return replace(calls.examples(options, module=example.spec.module)[0], frozen=example.frozen)
     except TopsError:
         return example
 

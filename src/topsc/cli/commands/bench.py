@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 
-from topsc.cli import calls
+from topsc.cli import calls, no_grad
 from topsc.cli.errors import UsageError
 
 _OWN_GRAPH = (
@@ -17,6 +17,7 @@ _OWN_GRAPH = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser, dtype="bf16")
+    no_grad.add_argument(parser)
     parser.add_argument(
         "--reference",
         metavar="FILE.py:NAME",

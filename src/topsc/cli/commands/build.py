@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from topsc.cli import calls, files
+from topsc.cli import calls, files, no_grad
 from topsc.cli.errors import UsageError
 from topsc.cli.requests import read_requests
 from topsc.codegen.cost.target import TARGETS
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WORDS",
         help='one more call to serve and tune for, as in --also "D=128 xs=5" or --also f64; may be repeated',
     )
-    calls.add_no_grad(parser)
+    no_grad.add_argument(parser)
     parser.add_argument(
         "--order",
         action="append",

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 
-from topsc.cli import calls, chips, terminal
+from topsc.cli import calls, chips, no_grad, terminal
 from topsc.cli.errors import UsageError
 from topsc.cli.files import refuse_specs, write_atomically, write_to_stdout
 from topsc.grammar.errors import printable
@@ -14,7 +14,7 @@ from topsc.grammar.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
-    calls.add_no_grad(parser)
+    no_grad.add_argument(parser)
     chips.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", metavar="OUT", help="write one self-contained page, or print it if OUT is -")
@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     if options.html == "-" and options.json:
         raise UsageError("--json and --html - cannot both have standard output")
     module = calls.load(options.file)
-    examples = calls.frozen(calls.examples(options, large=True, module=module), options.no_grad)
+    examples = calls.examples(options, large=True, module=module)
     if options.html not in (None, "-"):
         refuse_specs(options.html, options.file, module)
         if not options.force and _holds_something_else(options.html, page.MARK):

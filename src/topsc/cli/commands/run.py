@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from topsc.cli import calls, chips, terminal
+from topsc.cli import calls, chips, no_grad, terminal
 from topsc.cli.errors import UsageError
 from topsc.grammar.errors import printable
 from topsc.reports.figures import against_floor, counted, in_bytes, table
@@ -27,12 +27,12 @@ _NEAR = 1.02
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
-    calls.add_no_grad(parser)
+    no_grad.add_argument(parser)
     parser.add_argument("--interpret", action="store_true", help="use the interpreter even if there is a GPU")
 
 
 def run(options: argparse.Namespace) -> int:
-    examples = calls.frozen(calls.examples(options), options.no_grad)
+    examples = calls.examples(options)
     import torch
 
     backend = _backend(options)

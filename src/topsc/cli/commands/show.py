@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from topsc.cli import calls, chips, terminal
+from topsc.cli import calls, chips, no_grad, terminal
 from topsc.cli.errors import UsageError
 from topsc.dsl.ir.printer import to_tops
 from topsc.dsl.rewrite.rewrites import simplify
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pass", choices=["forward", "backward"], dest="only", help="print the kernels of one pass, not of both"
     )
-    calls.add_no_grad(parser)
+    no_grad.add_argument(parser)
     chips.add_arguments(parser)
 
 
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     if options.stage == "ptx" and options.arch.startswith("gfx"):
         raise UsageError(f"a kernel for {options.arch} has no PTX\nhint: --stage sass prints its assembly")
     parts = []
-    for example in calls.frozen(calls.examples(options, large=True), options.no_grad):
+    for example in calls.examples(options, large=True):
         if language == "tops":
             parts += _graphs(example, options)
         elif options.stage == "schedule":
@@ -68,7 +68,8 @@ def _graphs(example: calls.Example, options: argparse.Namespace) -> list[str]:
         present = [index for index, output in enumerate(graph.outputs) if output.node.dtype.is_float]
         graph = gradients.backward(graph, wanted, present).graph
         if not graph.outputs:
-            print(f"{example.spec.name} has no gradient: no float result depends on a float input", file=sys.stderr)
+            why = "no float result depends on a float input" + " that needs one" * bool(example.frozen)
+            print(f"{example.spec.name} has no gradient: {why}", file=sys.stderr)
             return []
     defaults = {each.name: each.default for each in example.spec.parameters if type(each.default) in (int, float)}
     return [f"# {title}, for calls with these ranks and dtypes.\n{to_tops(graph, defaults)}"]
