@@ -1,4 +1,4 @@
-"""Runs an op's kernels on random inputs, and measures each result and gradient against float64.
+"""Runs an op's kernels on a draw of inputs, and measures each result and gradient against float64.
 
 The reference shares only the front end with the kernels: it is the graph as written, before any rewrite, run as
 PyTorch ops, and its gradients come from PyTorch's autograd. Only where an op gives its own are they derived.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -32,51 +32,68 @@ from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch.evaluate import evaluate
 
 
-def compare(
-    spec: Spec, call: Call, draw: Callable[..., dict[str, Any]], device: str, backend: str
-) -> dict[str, list[Comparison]]:
-    """The results under `forward`, and the gradients under `backward`. `draw` makes the call's arguments."""
-    graph = call.instance.graph
+def drawn(
+    spec: Spec, call: Call, draw: Callable[..., dict[str, Any]], device: str, cotangents: Mapping[int, Tensor]
+) -> Trial:
+    """`draw` makes the call's arguments. The cotangents that are not given, by their result's place, are random."""
     try:
-        trial = _Trial(spec, call, draw(device, positive=False), device)
+        trial = Trial(spec, call, draw(device, positive=False), device, cotangents)
         if trial.nans():  # a logarithm or a root says more on inputs for which it is defined
-            trial = min(trial, _Trial(spec, call, draw(device, positive=True), device), key=_Trial.nans)
+            trial = min(trial, Trial(spec, call, draw(device, positive=True), device, cotangents), key=Trial.nans)
     except (IndexError, RuntimeError) as error:
         if not isinstance(error, IndexError) and "ZeroDivision" not in str(error):
             raise
         raise TopsError(f"{spec.name} is not defined on the random inputs that were drawn: {error}") from None
+    return trial
+
+
+def compare(trial: Trial, answers: Answers) -> dict[str, list[Comparison]]:
+    """The results under `forward`, and the gradients under `backward`."""
+    graph = trial.instance.graph
     names = [output.name for output in graph.outputs] + [f"d_{node.name}" for node in graph.inputs]
-    nodes = [output.node for output in graph.outputs] + list(graph.inputs)
-    own_error = functools.cache(lambda: trial.reference(lambda dtype: dtype.wide))
     passes: dict[str, list[Comparison]] = {"forward": [], "backward": []}
-    for place, (got, want) in enumerate(zip(trial.kernels(backend), trial.exact, strict=True)):
+    for place, (got, want) in enumerate(zip(answers, trial.exact, strict=True)):
         if got is None and want is None:
             continue
         is_result = place < len(graph.outputs)
-        limit = errors.limit(nodes[place].dtype, topological([nodes[place]]) if is_result else graph.nodes())
-        found = errors.measured(names[place], nodes[place].dtype, got, want, limit)
+        found = errors.measured(names[place], trial.nodes[place].dtype, got, want, trial.limit(place))
         if errors.is_near_miss(found):
-            theirs = errors.measured("", nodes[place].dtype, own_error()[place], want, limit)
-            found = errors.excused(found, theirs.error)
+            found = errors.excused(found, trial.pytorchs_error(place))
         passes["forward" if is_result else "backward"].append(found)
     return passes
 
 
-class _Trial:
-    """One draw of inputs and cotangents."""
+class Trial:
+    """One draw of inputs and cotangents. `nodes` has the value that each of its answers is, or is the gradient of."""
 
-    def __init__(self, spec: Spec, call: Call, arguments: dict[str, Any], device: str) -> None:
+    def __init__(
+        self, spec: Spec, call: Call, arguments: dict[str, Any], device: str, cotangents: Mapping[int, Tensor]
+    ) -> None:
         self.spec, self.call, self.arguments, self.device, self.instance = spec, call, arguments, device, call.instance
         torch.manual_seed(0)
         seed = torch.randint(2**62, (), device=device)  # the one that the op will draw
         given = [(self.arguments.get(source.parameter or "", seed), source.index) for source in self.instance.sources]
         self.inputs = [value if index is None else value[index] for value, index in given]
-        self.cotangents = [self._cotangent(output.node) for output in self.instance.graph.outputs]
+        results = [output.node for output in self.instance.graph.outputs]
+        self.nodes = [*results, *self.instance.graph.inputs]
+        self.cotangents = [cotangents.get(at, self._cotangent(node)).to(device) for at, node in enumerate(results)]
         self.exact = self.reference(lambda dtype: DType.f64)
 
     def _cotangent(self, node: Node) -> Tensor:
         shape = [extent.evaluate(self.call.values) for extent in node.shape]
         return torch.randn(shape, device=self.device).to(TORCH_DTYPES[node.dtype])
+
+    def limit(self, place: int) -> float:
+        graph, node = self.instance.graph, self.nodes[place]
+        return errors.limit(node.dtype, topological([node]) if place < len(graph.outputs) else graph.nodes())
+
+    def pytorchs_error(self, place: int) -> float:
+        """That of the same graph in the dtypes that kernels work in."""
+        return errors.measured("", self.nodes[place].dtype, self._as_kernels_work[place], self.exact[place], 0).error
+
+    @functools.cached_property
+    def _as_kernels_work(self) -> Answers:
+        return self.reference(lambda dtype: dtype.wide)
 
     def nans(self) -> int:
         return sum(int(tensor.isnan().sum()) for tensor in self.exact if tensor is not None)

@@ -34,7 +34,11 @@ COMMANDS = {
     "run": Command(
         "topsc.cli.commands.run",
         "run both passes as generated kernels, and compare them with float64",
-        ("run mlp.tops", "run mlp.tops swiglu H=256 ...=4x8 --dtype bf16"),
+        (
+            "run mlp.tops",
+            "run mlp.tops swiglu H=256 ...=4x8 --dtype bf16",
+            "run mlp.tops swiglu --inputs batch.safetensors --save results.safetensors",
+        ),
     ),
     "check": Command(
         "topsc.cli.commands.check",

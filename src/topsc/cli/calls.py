@@ -8,7 +8,7 @@ import sys
 import unicodedata
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from topsc.dsl.check.module import Module, load_file, load_text
 from topsc.dsl.check.spec import Call, Spec, TensorType
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics import hints
+from topsc.dsl.text.names import unused_name
 from topsc.grammar import limits, reading
 from topsc.grammar.errors import SpecError
 from topsc.grammar.source import Source
@@ -32,7 +33,8 @@ _LISTED = 4
 class Example:
     """One valid call. `arguments` is plain data, and `given` has the command line's words that concern this op.
 
-    The parameters in `frozen` need no gradient.
+    The parameters in `frozen` need no gradient. `own` has the user's tensors, by their parameter and their place in its
+    list, and `cotangents` the user's gradients of results, by the result's place. `origins` says where they are from.
     """
 
     spec: Spec
@@ -40,18 +42,31 @@ class Example:
     dtype: DType
     given: Mapping[str, str]
     frozen: frozenset[str] = frozenset()
+    own: Mapping[tuple[str, int | None], Any] = field(default_factory=dict)
+    cotangents: Mapping[int, Any] = field(default_factory=dict)
+    origins: tuple[str, ...] = ()
 
     @cached_property
     def call(self) -> Call:
         return self.spec.bind(self.arguments)
 
-    def tensors(self, device: Any = "cpu", requires_grad: bool = True, positive: bool = False) -> dict[str, Any]:
-        """Keyword arguments for the op: the same random values each time, or none on `"meta"`. It imports torch."""
-        from topsc.cli.inputs import make_arguments
+    @cached_property
+    def gradient_names(self) -> tuple[list[str | None], list[str]]:
+        """In files: of each result's gradient, if it can have one, and of each input's."""
+        graph = self.call.instance.graph
+        taken = {*self.arguments, *(output.name for output in graph.outputs)}
+        incoming = [
+            unused_name(f"d_{output.name}", taken) if output.node.dtype.is_float and output.alias != "into" else None
+            for output in graph.outputs
+        ]
+        return incoming, [unused_name(f"d_{node.name}", taken) for node in graph.inputs]
 
-        return make_arguments(
-            self.arguments, self.call, device, self.frozen if requires_grad else self.arguments, positive
-        )
+    def tensors(self, device: Any = "cpu", requires_grad: bool = True, positive: bool = False) -> dict[str, Any]:
+        """Keyword arguments for the op: new tensors with the same values, or none on `"meta"`. It imports torch."""
+        from topsc.accuracy.inputs import make_arguments
+
+        frozen = self.frozen if requires_grad else self.arguments
+        return make_arguments(self.arguments, self.call, device, frozen, positive, self.own)
 
     def __str__(self) -> str:
         """As in `rope(x: bf16[2, 8], H=4)`."""
@@ -80,7 +95,32 @@ def add_arguments(parser: argparse.ArgumentParser, dtype: str = "f32") -> None:
         help="ops (all, if none is named) and values: a size (B=2), a parameter (eps=1e-5, sizes=3,2,4, bias=None), "
         "a tensor's shape or dtype (x=2x8, w=f32), a list's length (xs=4) or the axes of ... (...=2x128)",
     )
-    parser.add_argument("--dtype", default=dtype, help="of the tensors that declare none (default: %(default)s)")
+    parser.add_argument(
+        "--dtype", default=dtype, action=_NoteDtype, help="of the tensors that declare none (default: %(default)s)"
+    )
+    parser.set_defaults(is_dtype_given=False)
+
+
+class _NoteDtype(argparse.Action):
+    def __call__(self, parser: Any, options: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        options.dtype, options.is_dtype_given = value, True
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="TENSORS",
+        help="a .safetensors, .npz or .pt file with arguments under their parameters' names; may be repeated",
+    )
+    parser.add_argument(
+        "--key",
+        action="append",
+        default=[],
+        metavar="NAME=KEY",
+        help="read a parameter from another key of those files, as in --key w=model.norm.weight; may be repeated",
+    )
 
 
 def read(file: str) -> tuple[str, bytes]:
@@ -120,7 +160,8 @@ def load(file: str) -> Module:
 def examples(options: argparse.Namespace, large: bool = False, module: Module | None = None) -> list[Example]:
     """A call for each op that the options name, or for each op of the file. Sizes left out are small, or `large`.
 
-    A value goes to each of those ops that has its name. Pass the `module` if it is loaded already.
+    A value goes to each of those ops that has its name. Pass the `module` if it is loaded already. With `--inputs`,
+    this imports torch.
     """
     dtype = sizes.dtype_of(options.dtype)
     values = _values([unicodedata.normalize("NFC", word) for word in options.words if "=" in word])
@@ -139,10 +180,17 @@ def examples(options: argparse.Namespace, large: bool = False, module: Module | 
             hint = hints.closest(name, known) or f"the names are {', '.join(known) or 'none'}"
             raise UsageError(f"{owner} size or parameter {name}\nhint: {hint}")
     frozen = no_grad.frozen(specs, flagged)
-    own = [{name: values[name] for name in sizes.names(spec) if name in values} for spec in specs]
+    wanted = {spec: {name: values[name] for name in sizes.names(spec) if name in values} for spec in specs}
+    if getattr(options, "inputs", ()):
+        from topsc.cli import keys, supplied
+
+        found = supplied.examples(wanted, keys.InputFiles(options.inputs, options.key), dtype, options.is_dtype_given)
+        return [replace(example, frozen=frozen) for example in found]
+    if getattr(options, "key", ()):
+        raise UsageError("--key names a key of a file of tensors\nhint: give that file with --inputs")
     return [
         Example(spec, sizes.arguments(spec, given, dtype, large), dtype, given, frozen)
-        for spec, given in zip(specs, own, strict=True)
+        for spec, given in wanted.items()
     ]
 
 

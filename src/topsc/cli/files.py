@@ -4,6 +4,7 @@ import os
 import secrets
 import stat
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def refuse_specs(path: str, file: str, module: Module) -> None:
             raise UsageError(f"{path} is a spec that {module.source.name} imports\nhint: give the output another name")
 
 
+def refuse_inputs(path: str, inputs: Iterable[str]) -> None:
+    """Refuses an output that is, by any name or link, one of the command's files of tensors."""
+    if any(_is_same(path, os.path.join(os.curdir, each)) for each in inputs):
+        raise UsageError(f"{path} is one of the inputs\nhint: give the output another name")
+
+
 def _is_same(path: str, file: str) -> bool:
     with suppress(OSError, ValueError):  # standard input need not have a descriptor
         return os.path.samestat(os.stat(path), os.stat(sys.stdin.fileno() if file == STDIN else file))
@@ -40,9 +47,9 @@ def write_to_stdout(text: str) -> None:
         sys.stdout.write(text)
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """Writes UTF-8 with the text's own line ends. A link is followed, and an existing file keeps its permissions."""
-    data = text.encode("utf-8", "backslashreplace")
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """Text is UTF-8 with its own line ends. A link is followed, and an existing file keeps its permissions."""
+    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     try:
         mode = _mode(path)
         if mode is not None and not stat.S_ISREG(mode):

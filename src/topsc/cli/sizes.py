@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from topsc.cli.errors import UsageError
@@ -12,6 +13,7 @@ from topsc.dsl.check.examples import DTYPES
 from topsc.dsl.check.spec import Parameter, Spec, TensorType
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics.promotion import DTYPE_NAMES
+from topsc.export.variants import ranks
 from topsc.grammar.errors import ShapeError
 
 ELLIPSIS = "..."
@@ -32,8 +34,10 @@ def dtype_of(text: str, what: str = "--dtype") -> DType:
     return dtype
 
 
-def arguments(spec: Spec, words: Mapping[str, str], dtype: DType, large: bool) -> dict[str, Any]:
-    """Valid arguments as plain data, with these values and typical ones for the rest."""
+def arguments(
+    spec: Spec, words: Mapping[str, str], dtype: DType, large: bool, known: Mapping[str, Any] = MappingProxyType({})
+) -> dict[str, Any]:
+    """Valid arguments as plain data, with these words, those `known` already, and typical ones for the rest."""
     parameters = {parameter.name: parameter for parameter in spec.parameters}
     given: dict[str, Any] = {}
     dtypes: dict[str, DType] = {}
@@ -42,30 +46,53 @@ def arguments(spec: Spec, words: Mapping[str, str], dtype: DType, large: bool) -
         if parameter and parameter.optional and text.lower() == "none":
             given[name] = None
         elif parameter and parameter.kind in ("tensor", "list"):
-            prefix, shapes = re.fullmatch(r"([a-z][\w.]*)?(.*)", text, re.S).groups()  # type: ignore[union-attr]
-            if prefix:
-                dtypes[name] = dtype_of(prefix, f"the dtype of {name}")
-            if shapes or not prefix:
-                given[name] = _shapes(parameter, shapes, dtypes.get(name, dtype))
+            chosen, shapes = tensor_word(parameter, text)
+            if chosen:
+                dtypes[name] = chosen
+            if parameter.kind == "list" and isinstance(shapes, list):
+                given[name] = [TensorType(tuple(shape), chosen or dtype) for shape in shapes]
+            elif shapes is not None:
+                given[name] = shapes
         else:
             kind = parameter.kind if parameter else "dtype" if name in spec.definition.signature.dtypes else "size"
             given[name] = _value(name, kind, text)
     for name, chosen in dtypes.items():
         if isinstance(variable := parameters[name].dtype, str):
             given.setdefault(variable, chosen)
+    for name, value in known.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, TensorType) and isinstance(variable := parameters[name].dtype, str):
+            given.setdefault(variable, first.dtype)
+        given[name] = 0 if value == [] and parameters[name].kind == "list" else value
+    stated = given.get(ELLIPSIS)
     _add_implied_sizes(spec, given)
     try:
         found = spec.example_arguments(given | {DTYPES: dtypes}, dtype, large)
         found |= {name: _retyped(found[name], chosen) for name, chosen in dtypes.items()}
         values = spec.bind(found).values
     except ShapeError as error:
-        if not words:
+        if not (words or known):
             raise ShapeError(f"{error}\nhint: found no valid sizes for {spec.name}; give them as NAME=VALUE") from None
         raise UsageError(str(error)) from None
     for name in spec.definition.signature.sizes:
         if name in words and given[name] is not None and values.get(name, given[name]) != given[name]:
             raise UsageError(f"{spec.name}: {name} is given as {given[name]}, but the shapes make it {values[name]}")
+    if known and stated is not None and (axes := ranks.ellipsis(spec, found)) and list(axes[1]) != stated:
+        raise UsageError(f"{spec.name}: ... is given as {stated}, but the shapes make it {list(axes[1])}")
     return found
+
+
+def tensor_word(parameter: Parameter, text: str) -> tuple[DType | None, Any]:
+    """The dtype and the shape, if the text has them. For a shape, a list has its length or its items' shapes."""
+    prefix, rest = re.fullmatch(r"([a-z][\w.]*)?(.*)", text, re.S).groups()  # type: ignore[union-attr]
+    dtype = dtype_of(prefix, f"the dtype of {parameter.name}") if prefix else None
+    if prefix and not rest:
+        return dtype, None
+    if parameter.kind == "tensor":
+        return dtype, _shape(parameter.name, rest)
+    if rest.isdecimal() and len(rest) < 19:
+        return dtype, int(rest)
+    return dtype, [_shape(parameter.name, item) for item in rest.strip("[]").split(",") if item]
 
 
 def _value(name: str, kind: str, text: str) -> Any:
@@ -96,20 +123,12 @@ def _shape(name: str, text: str) -> list[int]:
     return [int(item) for item in _items(text)]
 
 
-def _shapes(parameter: Parameter, text: str, dtype: DType) -> Any:
-    """A tensor's shape. A list has its length, or its items' shapes."""
-    if parameter.kind == "tensor":
-        return _shape(parameter.name, text)
-    if text.isdecimal() and len(text) < 19:
-        return int(text)
-    return [TensorType(tuple(_shape(parameter.name, item)), dtype) for item in text.strip("[]").split(",") if item]
-
-
 def _add_implied_sizes(spec: Spec, given: dict[str, Any]) -> None:
     """A shape that is given settles the sizes in its declaration, so that the other tensors are made to fit."""
     equations = []
     for parameter in spec.parameters:
         value, pattern = given.get(parameter.name), parameter.pattern
+        value = list(value.shape) if isinstance(value, TensorType) else value
         if pattern is None or not isinstance(value, list):
             continue
         for shape in [value] if parameter.kind == "tensor" else [item.shape for item in value]:

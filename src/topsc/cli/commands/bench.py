@@ -17,6 +17,7 @@ _OWN_GRAPH = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser, dtype="bf16")
+    calls.add_inputs(parser)
     no_grad.add_argument(parser)
     parser.add_argument(
         "--reference",
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.reference and len(chosen) > 1:
         raise UsageError("--reference is for one op\nhint: name the op after the file")
     from topsc.bench import session, tables
-    from topsc.cli import chips, workloads
+    from topsc.cli import chips, supplied, workloads
 
     gpu = session.find_gpu()
     if options.tune and gpu is None:
@@ -45,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
     steps = []
     for example in chosen:
         chips.inspect(example, session.DEFAULT_ARCH)  # a call that cannot be planned ends the command, with its cause
+        supplied.refuse_if_undefined(example)
         full, small = (workloads.workload_of(each, reference) for each in (example, workloads.shrunk(example)))
         decode = full if workloads.is_decode_sized(example) else None
         steps += session.steps_for(full, small, decode, gpu, options.tune)

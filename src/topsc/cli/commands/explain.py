@@ -8,12 +8,13 @@ import sys
 
 from topsc.cli import calls, chips, no_grad, terminal
 from topsc.cli.errors import UsageError
-from topsc.cli.files import refuse_specs, write_atomically, write_to_stdout
+from topsc.cli.files import refuse_inputs, refuse_specs, write_atomically, write_to_stdout
 from topsc.grammar.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
+    calls.add_inputs(parser)
     no_grad.add_argument(parser)
     chips.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -30,6 +31,7 @@ def run(options: argparse.Namespace) -> int:
     examples = calls.examples(options, large=True, module=module)
     if options.html not in (None, "-"):
         refuse_specs(options.html, options.file, module)
+        refuse_inputs(options.html, options.inputs)
         if not options.force and _holds_something_else(options.html, page.MARK):
             raise UsageError(f"{options.html} is not a page that topsc wrote\nhint: give another name, or --force")
     subjects = []

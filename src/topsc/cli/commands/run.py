@@ -8,13 +8,15 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from topsc.cli import calls, chips, no_grad, terminal
+from topsc.cli import calls, chips, no_grad, saving, terminal
 from topsc.cli.errors import UsageError
 from topsc.grammar.errors import printable
 from topsc.reports.figures import against_floor, counted, in_bytes, table
 from topsc.runtime.host import backends
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from topsc.accuracy.errors import Comparison
     from topsc.reports.traffic import Traffic
 
@@ -27,14 +29,24 @@ _NEAR = 1.02
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_arguments(parser)
+    calls.add_inputs(parser)
     no_grad.add_argument(parser)
     parser.add_argument("--interpret", action="store_true", help="use the interpreter even if there is a GPU")
+    # These abbreviate --interpret, though --inputs starts with them too.
+    parser.add_argument("--i", "--in", action="store_true", dest="interpret", help=argparse.SUPPRESS)
+    parser.add_argument("--save", metavar="OUT", help="write results and gradients to a .safetensors, .npz or .pt file")
+    parser.add_argument("--force", action="store_true", help="let --save replace a file")
 
 
 def run(options: argparse.Namespace) -> int:
-    examples = calls.examples(options)
+    module = calls.load(options.file)
+    examples = calls.examples(options, module=module)
     import torch
 
+    from topsc.cli import supplied
+
+    if options.save is not None:
+        saving.refuse_losses(options, module)
     backend = _backend(options)
     if backend == "triton":
         chip = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -46,19 +58,25 @@ def run(options: argparse.Namespace) -> int:
         print(_on_the_cpu(backend, options, arch))
     failed: list[str] = []
     passes: list[Traffic] = []
+    kept: dict[str, dict[str, Tensor]] = {}
     for example in examples:
         _refuse_if_too_large(example, memory)
-        print(f"\n{terminal.paint(printable(str(example)), 'bold')}", flush=True)
+        supplied.refuse_if_undefined(example)
+        print(f"\n{terminal.paint(printable(str(example)), 'bold')}")
+        print("".join(f"  {printable(origin)}\n" for origin in example.origins), end="", flush=True)
         try:
-            holds, traffic = _run(example, device, backend, arch)
+            holds, traffic, tensors = _run(example, device, backend, arch)
         except torch.OutOfMemoryError:
             raise UsageError(f"{example.spec.name}: the GPU ran out of memory; give smaller sizes") from None
         failed += [] if holds else [example.spec.name]
         passes += traffic
+        kept[example.spec.name] = tensors if options.save is not None else {}
     is_above = any(each.bytes_read + each.bytes_written > _NEAR * each.floor_bytes for each in passes)
     print("", _FLOOR, *[_ABOVE] * is_above, sep="\n")
     summary = f"{len(examples) - len(failed)} of {counted(len(examples), 'op')} within the limits of error."
     print(summary + (f" {terminal.paint('FAILED:', 'red')} {', '.join(failed)}" if failed else ""))
+    if options.save is not None:
+        print(printable(saving.save(options, module, kept)))
     return int(bool(failed))
 
 
@@ -112,9 +130,9 @@ def _refuse_if_too_large(example: calls.Example, memory: int) -> None:
         )
 
 
-def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[bool, list[Traffic]]:
-    """Prints both passes. It gives whether all errors are within their limits, and what each pass moves."""
-    from topsc.accuracy.comparing import compare
+def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[bool, list[Traffic], dict[str, Tensor]]:
+    """Prints both passes. It gives whether all errors are within their limits, what each moves, and the tensors."""
+    from topsc.accuracy.comparing import compare, drawn
     from topsc.reports.traffic import of_passes
 
     found = chips.inspect(example, arch)
@@ -122,12 +140,15 @@ def _run(example: calls.Example, device: str, backend: str, arch: str) -> tuple[
     if backend == "interpret" and programs > _SLOW_PROGRAMS:
         print(f"Interpreting {programs:,} programs one by one; smaller sizes are quicker.", file=sys.stderr)
     traffic = of_passes(found)
-    passes = compare(example.spec, example.call, example.tensors, device, backend)
+    trial = drawn(example.spec, example.call, example.tensors, device, example.cotangents)
+    answers = trial.kernels(backend)
+    passes = compare(trial, answers)
     rows = {name: _rows(comparisons) for name, comparisons in passes.items()}
     lines = iter(table([row for each in rows.values() for row in each]))
     for name, each in rows.items():
         print(f"  {name:9} {_summary(traffic.get(name))}", *(f"    {next(lines)}" for _ in each), sep="\n", flush=True)
-    return all(comparison.holds for comparisons in passes.values() for comparison in comparisons), [*traffic.values()]
+    holds = all(comparison.holds for comparisons in passes.values() for comparison in comparisons)
+    return holds, [*traffic.values()], saving.named(example, trial, answers)
 
 
 def _summary(traffic: Traffic | None) -> str:

@@ -1,8 +1,9 @@
-"""Makes random tensors for a call that is known as plain data."""
+"""Makes the tensors for a call that is known as plain data: copies of the user's, and random ones for the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,19 +15,31 @@ from topsc.dsl.ir.graph import NOWHERE, Graph, Input, Map, Node, Output, Put, Ri
 from topsc.runtime.host.dtypes import TORCH_DTYPES
 from topsc.runtime.launch.evaluate import evaluate
 
+_ALIGNMENT = 16
+
 
 def make_arguments(
-    arguments: Mapping[str, Any], call: Call, device: Any, frozen: Container[str | None], positive: bool
+    arguments: Mapping[str, Any],
+    call: Call,
+    device: Any,
+    frozen: Container[str | None],
+    positive: bool,
+    own: Mapping[Any, Tensor] = MappingProxyType({}),
 ) -> dict[str, Any]:
-    """Floats are normal, or between 0 and 1 if `positive`. Integers that end up as indices are in range."""
+    """Floats are normal, or between 0 and 1 if `positive`. Integers that end up as indices are in range.
+
+    `own` has the tensors that are not to be drawn, by their parameter and their place in its list.
+    """
     device = torch.device(device)
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
     graph = call.instance.graph
     updates = graph.updates
-    made = {node: _random(node, call, device, generator, positive) for node in graph.inputs}
+    places = zip(graph.inputs, ((source.parameter, source.index) for source in call.instance.sources), strict=True)
+    fixed = {node: laid_out_as(own[place], device) for node, place in places if place in own}
+    made = {x: fixed[x] if x in fixed else _random(x, call, device, generator, positive) for x in graph.inputs}
     if generator is not None:
-        _order_offsets(made, call, generator)
-        _bring_indices_in_range(made, call, generator)
+        _order_offsets(made, fixed, call, generator)
+        _bring_indices_in_range(made, fixed, call, generator)
     by_source = {
         (source.parameter, source.index): made[node].requires_grad_(
             node.dtype.is_float and source.parameter not in frozen and node not in updates
@@ -44,6 +57,16 @@ def make_arguments(
     return {name: argument(name, value) for name, value in arguments.items()}
 
 
+def laid_out_as(tensor: Tensor, device: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in memory of its own, with the same strides and alignment, since a plan depends on those."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    offset = int(tensor.storage_offset()) % _ALIGNMENT
+    memory = torch.empty(offset + span, dtype=dtype or tensor.dtype, device=device)
+    memory[offset:].copy_(tensor.as_strided((span,), (1,)))
+    return memory.as_strided(tensor.shape, tensor.stride(), offset).detach()
+
+
 def _random(node: Input, call: Call, device: torch.device, generator: torch.Generator | None, positive: bool) -> Tensor:
     shape, dtype = [extent.evaluate(call.values) for extent in node.shape], TORCH_DTYPES[node.dtype]
     if generator is None:
@@ -57,7 +80,9 @@ def _random(node: Input, call: Call, device: torch.device, generator: torch.Gene
     return torch.randint(low, high, shape, generator=generator, device=device).to(dtype)
 
 
-def _bring_indices_in_range(made: dict[Input, Tensor], call: Call, generator: torch.Generator) -> None:
+def _bring_indices_in_range(
+    made: dict[Input, Tensor], fixed: Container[Input], call: Call, generator: torch.Generator
+) -> None:
     """An index may be computed from an input, so the input's range shrinks until the index itself fits."""
     graph = call.instance.graph
     limits: dict[Input, int] = {}
@@ -69,7 +94,7 @@ def _bring_indices_in_range(made: dict[Input, Tensor], call: Call, generator: to
         # What a take yields comes from its table, whatever its own index was.
         feeding = topological([node.index], lambda above: isinstance(above, Take))
         feeding += topological(above.x for above in feeding if isinstance(above, Take))
-        sources = [x for x in feeding if isinstance(x, Input) and x.dtype.is_integer]
+        sources = [x for x in feeding if isinstance(x, Input) and x.dtype.is_integer and x not in fixed]
         if any(isinstance(above, Rising | Search) for above in feeding):
             continue
         distinct.update(sources if isinstance(node, Put) or node.unique else ())
@@ -90,14 +115,14 @@ def _fits(index: Node, extent: int, made: dict[Input, Tensor], call: Call, devic
     return bool(((found.long() >= -extent) & (found.long() < extent) | (found == NOWHERE)).all())
 
 
-def _order_offsets(made: dict[Input, Tensor], call: Call, generator: torch.Generator) -> None:
+def _order_offsets(made: dict[Input, Tensor], fixed: Container[Input], call: Call, generator: torch.Generator) -> None:
     """Offsets run from 0 to the end, and rows that are searched are sorted, if they are inputs."""
     ends: dict[Node, int] = {}
     for node in call.instance.graph.nodes():
         source = node.operands[0] if isinstance(node, Rising | Search) else node
         while isinstance(source, Map) and source.op == "promote":
             source = source.args[0]
-        if source is node or not isinstance(source, Input):
+        if source is node or not isinstance(source, Input) or source in fixed:
             continue
         if isinstance(node, Rising):
             end = ends[source] = min(node.end.evaluate(call.values), ends.get(source, 2**31))
