@@ -16,7 +16,7 @@ ORDER = """
     codegen.cost codegen.lower codegen.schedule codegen.analysis codegen.kernel codegen.emit codegen
     runtime runtime.host runtime.launch runtime.programs runtime.dispatch runtime.call runtime.distributed
     reports api accuracy optimizers capture.aten capture.trace capture.regions capture
-    export export.variants export.writers bench cli cli.commands
+    export export.variants export.writers export.package bench cli cli.commands
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "src" / "topsc"
 MOST_FILES = 16

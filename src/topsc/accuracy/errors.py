@@ -69,9 +69,14 @@ def is_near_miss(found: Comparison) -> bool:
     return not found.holds and math.isfinite(found.error) and found.limit > 0
 
 
+def widest_limit(pytorchs_error: float) -> float:
+    """What an ill-conditioned value may be off by."""
+    return _ILL_CONDITIONED * pytorchs_error if math.isfinite(pytorchs_error) else 0.0
+
+
 def excused(found: Comparison, pytorchs_error: float) -> Comparison:
     """With a wider limit, if PyTorch does about as badly."""
-    wider = _ILL_CONDITIONED * pytorchs_error
-    if not (math.isfinite(wider) and found.error <= wider):
+    wider = widest_limit(pytorchs_error)
+    if not found.error <= wider:
         return found
     return replace(found, limit=wider, note=f"ill-conditioned: PyTorch's own error is {pytorchs_error:.1e}")

@@ -58,7 +58,7 @@ COMMANDS = {
     "build": Command(
         "topsc.cli.commands.build",
         "write the ops as a Python module that needs only torch and triton",
-        ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py"),
+        ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py", "mlp.tops --package mlp-kernels"),
     ),
     "bench": Command(
         "topsc.cli.commands.bench",
