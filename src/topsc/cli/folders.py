@@ -13,7 +13,7 @@ from topsc.cli.errors import UsageError
 
 _RECORD = ".topsc-package.json"
 """It has the digest of each file as topsc wrote it."""
-_FIRST_DRAFTS = ("README.md", ".gitignore")
+_FIRST_DRAFTS = ("README.md", "MANIFEST.in", ".gitignore")
 _PROJECT = "pyproject.toml"
 
 

@@ -54,7 +54,7 @@ class InputFiles:
             return []
         elif name in self.keys:
             keys = [each for part in key.split(",") for each in self._expanded(part)]
-        elif whole:
+        elif whole and whole.value is not None:
             raise UsageError(
                 f"{name} is a list, but {whole} is one value\nhint: store its items as {name}.0, {name}.1 and so on"
             )

@@ -18,7 +18,7 @@ from topsc.export.variants.calls import Variant, VariantRequest, symbols_of, var
 from topsc.export.variants.equality import FLOATS
 from topsc.export.variants.passes import plan_passes
 
-_SMALL, _LARGEST = 1 << 10, 1 << 23
+_SMALL, _LARGEST = 1 << 10, 1 << 24
 """In elements of a call's largest value. The reference holds many such values in float64."""
 _SHORTEST = 3
 

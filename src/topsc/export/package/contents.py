@@ -46,6 +46,7 @@ build-base = ".build"
 
 [tool.pytest.ini_options]
 testpaths = ["tests"]
+filterwarnings = ["ignore::RuntimeWarning:triton.runtime.interpreter"]  # NumPy's, about lanes that a mask drops
 """
 
 _IGNORED = """\
@@ -95,11 +96,12 @@ def write_package(name: str, requests: Sequence[VariantRequest], arch: str) -> t
     return {
         f"{_BUILD}/__init__.py": module,
         f"{_BUILD}/metadata.json": _metadata(name, module, arch).encode(),
-        "tests/test_ops.py": resources.files(__package__).joinpath("stored_test.py").read_text("utf-8").encode(),
+        "tests/test_ops.py": resources.files(__package__).joinpath("shipped_checks.py").read_text("utf-8").encode(),
         "tests/cases.json": references.as_json().encode(),
         "tests/references.safetensors": references.as_safetensors(),
         "pyproject.toml": _PROJECT.format(**words).encode(),
         "README.md": _README.format(ops=ops, **words).encode(),
+        "MANIFEST.in": f"graft {_BUILD}\ngraft tests\nglobal-exclude *.pyc\n".encode(),
         ".gitignore": _IGNORED.encode(),
     }, references.omissions
 

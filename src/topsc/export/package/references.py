@@ -1,7 +1,7 @@
 """Works out what a package's test expects: the graph as written, as PyTorch ops in float64. No kernel is run.
 
 A large call is stored small. An input repeats a short run of values, and of an answer only a sample is kept.
-`stored_test.py` reads what this writes.
+`shipped_checks.py` reads what this writes.
 """
 
 from __future__ import annotations
@@ -121,6 +121,7 @@ class _Case:
         results = {output.name: place for place, output in enumerate(outputs) if output.alias != "into"}
         return {
             "op": trial.spec.name,
+            "elements": max((x.numel() for x in (*trial.inputs, *trial.exact) if x is not None), default=0),
             "arguments": {name: self._argument(name, value) for name, value in trial.arguments.items()},
             "seed": seeds[0] if seeds else None,
             "results": {name: self._answer(place, f"result {name}") for name, place in results.items()},

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
+from unittest import SkipTest, mock
 
 import torch
 from safetensors.torch import load_file
@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 HERE = Path(__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1" else "cpu"
 NOISE = 1e-12  # an answer this small is float64's rounding of 0
+MOST_INTERPRETED = int(os.environ.get("MOST_INTERPRETED") or 2**21)  # in elements; more can take many minutes
 
 Entry = dict[str, Any]
 
@@ -94,6 +95,8 @@ def check(what: str, got: torch.Tensor, entry: Entry) -> None:
 
 
 def test_an_op_gives_its_stored_results_and_gradients(case: Entry) -> None:
+    if DEVICE == "cpu" and case["elements"] > MOST_INTERPRETED:
+        raise SkipTest(f"this is slow without a GPU; MOST_INTERPRETED={case['elements']} runs it")
     op = getattr(package(), case["op"])
     tensors: dict[str, torch.Tensor] = {}
     arguments = [argument(entry, name, tensors) for name, entry in case["arguments"].items()]
