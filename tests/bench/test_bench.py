@@ -357,6 +357,15 @@ def test_with_a_gpu_bench_tunes_and_times_beside_the_users_reference(gpu, tmp_pa
     assert all("graph" in each for each in found["decode"].values())
 
 
+def test_with_a_gpu_bench_times_inference_on_the_users_tensors(gpu, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(host, "host_times", lambda workload: {})
+    torch.save({"x": torch.randn(16, 3).T}, tmp_path / "mine.pt")
+    assert main(["bench", MLP, "swiglu", "--inputs", str(tmp_path / "mine.pt"), "--no-grad", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["workloads"]["swiglu"]
+    assert found["call"] == "swiglu(x: f32[3, 16])"
+    assert found["gpu"]["topsc"]["seconds"] == pytest.approx([10 * US, 0])
+
+
 def test_an_op_that_draws_random_numbers_is_checked_and_timed(gpu, capsys, monkeypatch):
     monkeypatch.setattr(host, "host_times", lambda workload: {})
     assert main(["bench", str(EXAMPLES / "dropout.tops"), "...=4", "D=64", "p=0.5"]) == 0

@@ -178,6 +178,7 @@ def test_npz_takes_narrow_floats_as_raw_items_and_gives_them_as_f32(name, dtype)
         ("total", {"xs": X}, "xs.0, xs.1"),
         ("total xs=3", {"xs": [W, W]}, "xs is given as 3"),
         ("heads sizes=2,2", {"x": X}, "as H=VALUE"),
+        ("heads sizes=2,2", {"x": X, "H": "two"}, "H in in.pt must be an int"),
         ("append", {"cache": X, "new": X, "at": torch.arange(3).int()}, "at=i64 converts it"),
         ("append", {"cache": X, "new": X, "at": torch.arange(3) + 1}, "index 3 is out of range"),
         ("swiglu --inputs absent.npz", None, "absent.npz: no such file"),

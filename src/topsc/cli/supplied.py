@@ -120,6 +120,8 @@ class _Supply:
             value = _plain(stored, value).tolist() if parameter.kind == "ints" else _plain(stored, value).item()
         elif parameter.kind == "dtype" and isinstance(value, torch.dtype | str):
             value = sizes.dtype_of(str(value), str(stored))
+        if parameter.kind == "int" and type(value) is not int and not (value is None and parameter.optional):
+            raise UsageError(f"{stored} must be an int, but is of type {type(value).__name__}")
         self.known[name] = list(value) if isinstance(value, tuple) else value
         self.origins.append(f"{name} is {stored}")
         return True
