@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import topsc
+from topsc.cli import no_grad
 from topsc.cli.errors import UsageError, report
 from topsc.grammar.errors import TopsError
 
@@ -33,7 +34,11 @@ COMMANDS = {
     "run": Command(
         "topsc.cli.commands.run",
         "run both passes as generated kernels, and compare them with float64",
-        ("run mlp.tops", "run mlp.tops swiglu H=256 ...=4x8 --dtype bf16"),
+        (
+            "run mlp.tops",
+            "run mlp.tops swiglu H=256 ...=4x8 --dtype bf16",
+            "run mlp.tops swiglu --inputs batch.safetensors --save results.safetensors",
+        ),
     ),
     "check": Command(
         "topsc.cli.commands.check",
@@ -53,7 +58,7 @@ COMMANDS = {
     "build": Command(
         "topsc.cli.commands.build",
         "write the ops as a Python module that needs only torch and triton",
-        ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py"),
+        ("build mlp.tops -o kernels.py", "mlp.tops -o kernels.py", "mlp.tops --package mlp-kernels"),
     ),
     "bench": Command(
         "topsc.cli.commands.bench",
@@ -125,6 +130,8 @@ def _dispatch(words: list[str]) -> int:
     )
     module = importlib.import_module(command.module)
     module.add_arguments(parser)
+    words = no_grad.set_apart(words) if parser.get_default("no_grad") is not None else words
+    parser.set_defaults(line=words)
     options = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
     if command.needs_triton:
         from topsc.runtime.host.installed import require_triton

@@ -98,6 +98,10 @@ class Passes:
     floats: floats.FloatGroups | None
 
     @property
+    def branches(self) -> list[Branch]:
+        return [*self.forward.branches, *(self.backward.branches if self.backward else ())]
+
+    @property
     def live(self) -> list[int]:
         """The results that can have a cotangent."""
         return sorted({index for results in self.reaching.values() for index in results})
@@ -143,13 +147,13 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
         tunings = [_for_backward(tuning, graph, derived) for tuning in tunings]
         backward = _plan_pass(variant, derived.graph, tunings, target, in_general)
 
-    branches = [*forward.branches, *(backward.branches if backward else ())]
-    parameters = (p for branch in branches for launch in branch.plan.launches for p in launch.parameters)
+    passes = Passes(forward, backward, derived, reaching, typing)
+    parameters = (p for branch in passes.branches for launch in branch.plan.launches for p in launch.parameters)
     if typing and any(
         isinstance(p, PointerTable) and floats.STORED in [b.dtype for b in p.buffers] for p in parameters
     ):
-        typing = typing.joined()
-    return Passes(forward, backward, derived, reaching, typing)
+        return replace(passes, floats=typing.joined())
+    return passes
 
 
 def _plan_pass(
