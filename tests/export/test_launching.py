@@ -3,12 +3,14 @@
 import pytest
 import torch
 from cases import CASES, CONSTANTS, file_of, op_of, tensors
+from irregular_ops import IRREGULAR
 from stand_in import stand_in
 from standalone import agree, export, leaf, load, spaced, without_gaps, words_for
 from torch.utils._pytree import tree_map_only
 from watching import shrunk
 
 import topsc
+from topsc.codegen import planner
 from topsc.codegen.cost.target import TARGETS
 
 QUICK = {"swiglu", "add_rms_norm"}
@@ -122,6 +124,31 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
             assert narrow_accesses(ptx) <= narrow_accesses(launch.ptx), kernel
         both_passes(tree_map_only(torch.Tensor, with_gaps, arguments))
         assert "general" in compiled[0][0]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES | IRREGULAR]
+)
+def test_a_workload_at_its_production_sizes_has_the_launches_and_bytes_of_the_loaded_op(name, tmp_path, monkeypatch):
+    def planning(graph, facts, *rest, plan=planner.plan):
+        made = plan(graph, facts, *rest)
+        costs.extend([] if facts.general else [launch.cost(facts.values) for launch in made.launches])
+        return made
+
+    case, costs, launched = (CASES | IRREGULAR)[name], [], []
+    arguments = without_gaps(case.arguments(case.full, torch.bfloat16, "meta"))
+    report = op_of(name).inspect(**arguments)
+    constants = [key for key, value in arguments.items() if not any(x.requires_grad for x in tensors(value))]
+    monkeypatch.setattr(planner, "plan", planning)
+    kernels = load(export(tmp_path, file_of(name), name, *words_for(arguments, constants)))
+    kernels._launch = lambda kernel, *rest, **options: launched.append(kernel.__name__)
+    if results := [result for result in tensors(getattr(kernels, name)(**arguments)) if result.requires_grad]:
+        torch.autograd.backward(results, [torch.empty_like(result) for result in results])
+
+    loaded = [*report.forward, *report.backward]
+    assert len(launched) == len(loaded) and not any("general" in each for each in launched), launched
+    ours, theirs = (sum(each.bytes_read + each.bytes_written for each in side) for side in (costs, loaded))
+    assert ours == theirs
 
 
 def test_a_module_asks_no_more_of_a_chip_than_any_has(tmp_path, monkeypatch):
