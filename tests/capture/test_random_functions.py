@@ -28,7 +28,8 @@ F.pad({a}, [1, 2]) | F.pad({a}, [0, {b}.size(0) % 3 + 1]) | {a}.tril() | {a} + t
 torch.ones_like({a}) | {a}.new_zeros({b}.shape) | {a}.cumsum({i}) / 4 | {a} @ {b}.transpose(-1, -2) / 4
 {a}[..., torch.arange({a}.size(-1)).flip(0)] | F.dropout({a}, 0.5, False) | {a}.diagonal() | {a}.mul_(0.5)
 {a}.add_({b}.sin()) | {a}.tanh_() | {a}.copy_({b}.cos()) | {a}.masked_fill_({b} > 0.123, 1) | {a}[0].zero_()
-F.linear({a}, v2[:, None] * v2 / 9, v2) | F.linear({a}, v2.expand(4, -1) / 4, v2[:4]) | {a} @ v3.T / 4 | {a}.mT @ {a} / 9
+F.linear({a}, v2[:, None] * v2 / 9, v2) | F.linear({a}, v2.expand(4, -1) / 4, v2[:4]) | {a} @ v3.T / 4
+{a}.mT @ {a} / 9
 F.scaled_dot_product_attention({a}, {b}, {a}) | torch.einsum("...ab,...cb->...ca", {a}, {b}) / 4 | v3.mul_(0.5)
 v3.add_({a}.detach().mean()) | v3[1:].copy_(v3[:-1].sin()) | v3.index_copy_(0, torch.arange(2), v3[-2:].cos()) | v3[0]
 F.batch_norm({a}, v3[0, :1].expand({a}.size(1)).clone(), {a}.new_ones({a}.size(1)), training=True, eps=1.0)
