@@ -112,6 +112,18 @@ def test_assignments_to_a_new_tensor_carry_gradients():
     assert report.launches == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*hardly fused")
+def test_a_scaled_slice_that_stays_with_pytorch_keeps_its_old_value_for_the_backward_pass():
+    def function(x, scale):
+        y = x.sin()
+        y[:, ::2] *= scale
+        y[1::2] /= scale
+        return y
+
+    x, scale = torch.randn(3, 4, requires_grad=True), torch.tensor(1.5, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x, scale).sum(), (x, scale)) for each in (topsc.fuse(function), function)))
+
+
 def test_a_write_raises_the_version_that_autograd_checks():
     cache, x, places = arguments()
     result = cache * torch.ones((), requires_grad=True)

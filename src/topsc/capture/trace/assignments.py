@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from topsc.capture.trace.nodes import example, is_plain
+from topsc.capture.trace.nodes import example, examples, is_plain
 
 _AUGMENTED = {getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")}
 
@@ -40,6 +40,14 @@ def _is_augmented(tensor: fx.Node, index: Any, value: Any) -> bool:
 
 
 def _make_pure(node: fx.Node) -> None:
+    part: Any = node.args[0]
+    is_saved = node.target in (operator.imul, operator.itruediv) and any(
+        x.requires_grad for x in examples(node.args[1:])
+    )
     node.target = _AUGMENTED[node.target]
-    with example(node).fake_mode:
+    with example(node).fake_mode, node.graph.inserting_before(node):
+        if is_saved:  # the assignment overwrites it, so the op in place too keeps a copy
+            old = node.graph.call_method("clone", (part,))
+            old.meta.update(example_value=example(part).clone(), stack_trace=node.stack_trace, eager_work=())
+            node.update_arg(0, old)
         node.meta["example_value"] = node.target(*fx.node.map_arg(node.args, example))  # type: ignore[operator]
