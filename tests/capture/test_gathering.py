@@ -122,3 +122,20 @@ def test_the_products_are_eagers_on_operands_that_lie_as_eagers(function):
             each(*arguments())
         seen.append(calls)
     assert seen[0] and seen[0] == seen[1]
+
+
+def bias_from_a_linear_layer(x, w, b):
+    return F.linear(x.cos(), w, F.linear(x, w, b)[0]).sin()
+
+
+def bias_that_is_then_written(x, w, b):
+    bias = b @ w
+    y = F.linear(x, w, bias)
+    bias[::2] = 0
+    return y.sin() + bias
+
+
+@pytest.mark.parametrize("function", [bias_from_a_linear_layer, bias_that_is_then_written])
+def test_a_computed_bias_passes_its_whole_gradient_on(function):
+    x, w, b = (torch.randn(shape, requires_grad=True) for shape in [(3, 4), (4, 4), (4,)])
+    assert_same_call(function, topsc.fuse(function), x, w, b)

@@ -187,7 +187,14 @@ class _Gatherer:
         if not isinstance(bias, fx.Node) or given.count(bias) > 1 or not example(bias).requires_grad:
             return None
         fits = example(bias).ndim == 1 and is_same(example(bias).shape[0], example(node).shape[-1])
-        return bias if fits else None
+        return bias if fits and self._may_be_read_later(bias) else None
+
+    def _may_be_read_later(self, bias: fx.Node) -> bool:
+        """The hub reads it after the product, and not through a handout. Its gradient must still go the same way."""
+        places = self.memory.of(bias)
+        holders = (self.roles[holder] for place in places for holder in self.memory.holders[place])
+        is_product = any(isinstance(role, Kept) and role.reason == reasons.MATRIX_PRODUCT for role in holders)
+        return self.unsafe.isdisjoint(places) and not is_product
 
 
 def _nodes(step: Step) -> list[fx.Node]:
