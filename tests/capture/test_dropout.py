@@ -1,9 +1,12 @@
 """Dropout and drop-path from seeds. Their masks are not eager's, so eager is given the masks that they drew."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same_call, steps
+from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -113,7 +116,7 @@ def test_each_dropout_has_one_mask_of_its_own_and_equal_layers_are_one_op():
     assert_close(twice, 2 * a)
     assert all(0.4 < (one == other).float().mean() < 0.6 for one, other in [(a, b), (b, c), (a, function(x, m)[0])])
     assert_close(seeded(function, x, m)[1], b)
-    assert left(function, x, m) == ["randint"]
+    assert left(function, x, m) == ["randint"] * 3
     chain = fused(lambda x, m: F.dropout(F.dropout(F.dropout(x @ m) @ m) @ m) @ m)
     assert len({region.spec for region in topsc.explain(chain, x, m).regions}) == 1
 
@@ -144,6 +147,101 @@ def test_a_checkpoint_recomputes_the_same_masks(reentrant):
     y.sum().backward()
     assert y.any()
     assert_close(x.grad, y)
+
+
+class _Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint, as libraries write their own."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x, ctx.state = function, x, torch.get_rng_state()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.x.detach().requires_grad_()
+        torch.set_rng_state(ctx.state)
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+def _reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+class _Drop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop = nn.Dropout(0.1)
+
+    def forward(self, x):
+        return self.drop(x)
+
+
+class _Stack(nn.ModuleList):
+    def __init__(self, depth, call):
+        super().__init__(_Drop() for _ in range(depth))
+        self.call = call
+
+    def forward(self, x):
+        for block in self:
+            x = self.call(block, x)
+        return x
+
+
+def _broken(x):
+    y = F.dropout(x, 0.1)
+    torch._dynamo.graph_break()
+    return F.dropout(y, 0.1)
+
+
+def _broken_with_gradients(x):
+    y = F.dropout(x, 0.1) * torch.randn_like(x)
+    if torch.is_grad_enabled():
+        torch._dynamo.graph_break()
+    return F.dropout(y, 0.1)
+
+
+RECOMPUTED = {
+    "blocks in a custom checkpoint": lambda: fused(_Stack(2, _Recomputed.apply)),
+    "a function in a custom checkpoint": lambda: fused(lambda x: _Recomputed.apply(_broken, x)),
+    "a deep stack": lambda: partial(_reentrant, fused(_Stack(4, lambda block, x: F.dropout(block(x), 0.1)))),
+    "a break in one pass": lambda: partial(_reentrant, fused(_broken_with_gradients)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*topsc")
+@pytest.mark.parametrize("name", RECOMPUTED)
+def test_masks_are_drawn_again_where_the_two_passes_are_traced_apart(name):
+    x = torch.ones(64, requires_grad=True)
+    (y := RECOMPUTED[name]()(x)).sum().backward()
+    assert y.any() and not y.all()
+    assert_close(x.grad, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*topsc")
+def test_masks_are_drawn_again_where_the_backward_pass_runs_in_fused_code():
+    def step(x):
+        (y := _reentrant(_broken, x)).sum().backward()
+        return y
+
+    x = torch.ones(64, requires_grad=True)
+    assert_close(fused(step)(x), x.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*topsc")
+def test_a_recomputation_that_captures_fewer_draws_is_refused():
+    def layer(x):
+        for _ in range(2):
+            if torch.is_grad_enabled():
+                torch._dynamo.graph_break()
+            x = F.dropout(x)
+        return x
+
+    y = _reentrant(fused(layer), torch.ones(8, requires_grad=True))
+    with pytest.raises(RuntimeError, match="other dropout masks"):
+        y.sum().backward()
 
 
 def test_symbolic_sizes_and_rates_draw_what_constant_ones_do():

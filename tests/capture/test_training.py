@@ -151,6 +151,34 @@ def test_a_loop_that_is_moved_out_keeps_its_meaning():
             fused(x, x, stop=0)
 
 
+def test_torch_compile_takes_a_class_whose_loop_has_been_moved_out():
+    model = Model(4)
+    expected = step(topsc.fuse(copy.deepcopy(model)))
+    assert_close(step(torch.compile(model, backend="eager")), expected)
+
+
+def test_a_loop_over_blocks_gets_no_warning_whatever_its_module_is_called():
+    def function(layers, x):
+        for layer in layers:
+            x = layer(x)
+        return x.sin()
+
+    model = topsc.fuse(Model(4), dropout=True)
+    topsc.fuse(function, dropout=True)(model.blocks, torch.randn(3, 8))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("trace", [lambda model, _: torch.fx.symbolic_trace(model), torch.jit.trace])
+def test_other_tracers_see_the_plain_code(trace):
+    plain, x = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(4))), torch.randn(3, 8)
+    assert_close(trace(topsc.fuse(copy.deepcopy(plain)), x)(x), plain(x))
+
+
+def test_a_blocks_entry_passes_for_its_method():
+    block = topsc.fuse(Model(2)).blocks[0]
+    assert (block.forward.__name__, block.forward.__self__, block.forward.__func__) == ("forward", block, Block.forward)
+
+
 def test_fused_code_takes_the_branch_that_eager_takes_and_another_compiler_does_not():
     def function(x):
         return x.sin() if torch.compiler.is_compiling() else x.cos()

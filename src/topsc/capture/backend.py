@@ -9,12 +9,12 @@ import torch
 from torch import fx
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
-from topsc.capture import coverage
+from topsc.capture import coverage, recomputing
 from topsc.capture.building import Builder
 from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.observing import observer
 from topsc.capture.overlaps import checking_overlaps
-from topsc.capture.trace import modes, reasons
+from topsc.capture.trace import modes, reasons, seeds
 from topsc.capture.trace.nodes import examples, line_of, name_of
 from topsc.capture.trace.products import write_out_copies
 from topsc.capture.trace.roles import Covered, Kept
@@ -56,6 +56,8 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
         run = checking_overlaps(run, module)
     if modes.has_switches(module.graph):
         run = modes.restoring(run)
+    if drawn := sum(map(seeds.is_seed, roles)):
+        run = recomputing.counting(run, drawn)
     kept = [
         (name_of(node), role, line_of(node))
         for node, role in roles.items()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
 from torch._dynamo import trace_rules
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils.weak import WeakIdKeyDictionary
 
 from topsc.capture import coverage, tracing
@@ -21,6 +23,8 @@ from topsc.capture.wrappers import knows_itself, rewrapped
 from topsc.optimizers.fusing import fuse_optimizer
 
 Target = TypeVar("Target")
+
+_OF_A_METHOD = ("__name__", "__qualname__", "__self__", "__func__", "__code__")
 
 _entered = WeakIdKeyDictionary()
 """The modules whose blocks have entries of their own, each with its `dropout` setting."""
@@ -81,12 +85,15 @@ def _serves(function: Any, dropout: bool) -> bool:
 
 
 @tracing.doorway
-def _is_inlined(dropout: bool, apart: bool) -> bool:
-    """Whether a compiler is tracing the caller, and is to see the plain code."""
+def _is_inlined(dropout: bool, apart: nn.Module | None = None) -> bool:
+    """Whether a compiler is tracing the caller, and is to see the plain code. `apart` is a block that stands apart."""
     if not torch.compiler.is_compiling():
-        return False
+        return torch._C._is_tracing() or is_fx_symbolic_tracing()
     outer = fusing_with()
-    return outer is None or (outer >= dropout and not (apart and torch.is_grad_enabled()))
+    if outer is None:
+        return True
+    # A reentrant checkpoint's first pass has no gradients, and must fuse the very draws that its recomputation does.
+    return outer >= dropout and not (apart is not None and (torch.is_grad_enabled() or (outer and apart.training)))
 
 
 @torch.compiler.disable
@@ -100,7 +107,7 @@ def _fused(function: Callable[..., Any], dropout: bool, is_method: bool = False)
     @tracing.doorway
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if _is_inlined(dropout, False):
+        if _is_inlined(dropout):
             return function(*args, **kwargs)
         return _untraced(enter, *args, **kwargs)
 
@@ -137,7 +144,7 @@ def _fused_method(forward: Callable[..., Any], dropout: bool, apart: bool) -> Ca
     @tracing.doorway
     @functools.wraps(forward)
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_inlined(dropout, apart):
+        if _is_inlined(dropout, module if apart else None):
             return type(module).forward(module, *args, **kwargs)
         return _untraced(enter, module, *args, **kwargs)
 
@@ -179,6 +186,10 @@ class FusedForward(functools.partial[Any]):
             self = super().__new__(cls, _fused(own, dropout))
         self.made_from, self.__doc__ = (module, own), self.func.__doc__
         self.dropout, self.apart, self.is_lent = dropout, apart, is_lent
+        if is_lent:  # nobody asked for it, so it passes for the method that it hides
+            method = MethodType(type(module).forward, module)
+            vars(self).update({name: getattr(method, name) for name in _OF_A_METHOD if hasattr(method, name)})
+            vars(self)["__wrapped__"] = method
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from torch._guards import CompileId
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import as_eager, coverage, loops
+from topsc.capture import as_eager, coverage, loops, recomputing
 from topsc.capture.backend import compile_graph
 from topsc.capture.blocks import blocks
 
@@ -63,6 +63,8 @@ def traced(function: Callable[..., Any], dropout: bool) -> Callable[..., Any]:
     if is_on:
         context.callback = _Tracer(context.callback, own.__code__, source, dropout)
     compiled, unjudged = context(own), True
+    if dropout:
+        compiled = recomputing.checking_draws(compiled, name)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         nonlocal unjudged
@@ -91,6 +93,8 @@ class _Tracer:
         # Dynamo looks for this wrapper just above its own frames, where this one would hide it.
         if caller is not None and caller.f_code is decorators._nonrecursive_disable_wrapper_code:
             return ConvertFrameReturn(apply_to_code=False)
+        if self._dropout and recomputing.is_in_custom_function(code, caller, _ENTRY):
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
         if trace_rules.check(code) and code.co_name != "forward":  # Dynamo may trace PyTorch's own, beside a hook
             return self._torchdynamo_orig_backend(frame, cache_entry, state)
         if _config.disable or convert_frame.any_torch_dispatch_mode_on_stack():
@@ -102,8 +106,7 @@ class _Tracer:
             self._warn(code, "is not fused by topsc in this CUDA graph: no call before the capture went the same way")
             return ConvertFrameReturn(apply_to_code=False)
         if _has_work(code) and (moved := loops.outlined(code)) is not None:
-            always: Any = guards.GuardManagerWrapper()
-            return wrap_guarded_code(GuardedCode(moved, always, CompileId(frame_id=None, frame_compile_id=None)))
+            return _replacing(frame, moved)
         with convert_frame.compile_lock:
             return self._within_limit(frame, cache_entry, state, self._owner(caller))
 
@@ -163,10 +166,7 @@ class _Tracer:
             given = list(frame.f_locals.values())
             has_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves(given))
             stops = (
-                failed
-                and has_tensors
-                and _has_work(loops.origin(frame.f_code))
-                and not _has_blocks(frame.f_locals.get("self"))
+                failed and has_tensors and _has_work(loops.origin(frame.f_code)) and not any(map(_has_blocks, given))
             )
         if any("torch.utils.checkpoint" in text for text in _breaks() - breaks) and not _has_blocks(owner):
             self._warn(
@@ -194,6 +194,15 @@ _warned: dict[str, dict[Any, Any]] = {}
 def _warn(name: str, code: CodeType, message: str) -> None:
     file, line = code.co_filename, code.co_firstlineno
     warnings.warn_explicit(f"`{name}` {message}", UserWarning, file, line, registry=_warned.setdefault(file, {}))
+
+
+def _replacing(frame: Any, code: CodeType) -> Any:
+    """An entry with no guards. `torch.compile` asks each of a function's entries why it does not serve."""
+    always: Any = guards.GuardManagerWrapper()
+    always.global_scope, always.closure_vars = {"G": frame.f_globals}, {}
+    utils.orig_code_map[code] = frame.f_code
+    convert_frame.input_codes.add(frame.f_code)  # so that `torch.compiler.reset` drops it
+    return wrap_guarded_code(GuardedCode(code, always, CompileId(frame_id=0, frame_compile_id=0)))
 
 
 def _failures() -> int:

@@ -1,16 +1,17 @@
 """Gives each dropout and drop-path of a graph a seed of its own, from which its mask follows.
 
 A reentrant checkpoint runs one graph without gradients and recomputes with another, and the two differ in their
-barriers and in what they fuse. So the seeds are dealt out before the survey, and a call that then stays with PyTorch
-still works its mask out from its seed.
+graph breaks, their barriers and in what they fuse. So each seed is drawn alone, where eager would draw the mask, and
+before the survey. A call that then stays with PyTorch still works its mask out from its seed.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
+import inspect
 import re
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -28,10 +29,8 @@ from topsc.capture.trace import nodes
 from topsc.capture.trace.nodes import example, examples, name_of, tensors_in
 
 _DRAWING = re.compile(r"(feature_|native_)?dropout(\dd|_)?|bernoulli_?|rand(_like)?")
-_RESEEDING = re.compile(r"seed|rng|set_state")
 _FILLED: dict[Any, Any] = {"new_empty": "new_zeros", torch.empty: torch.zeros, torch.empty_like: torch.zeros_like}
-_LIMITS = torch.iinfo(torch.int64)
-_SPACING = 2  # every seed then lies at a multiple of 16 bytes, and equal layers share their kernels
+_BOUNDS = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max, ()
 
 
 class Seeded:
@@ -53,24 +52,15 @@ def is_seed(node: fx.Node) -> bool:
 
 
 def deal_seeds(graph: fx.Graph) -> None:
-    """One launch draws all of a device's seeds, as far as a call that may set the generator's state."""
-    start = next(node for node in graph.nodes if node.op != "placeholder")
-    groups: dict[tuple[fx.Node, torch.device], list[fx.Node]] = {}
-    for node in graph.nodes:
-        if node.op.startswith("call") and _RESEEDING.search(name_of(node)):
-            start = node.next
-        elif _is_one_draw(node) and not _is_in_custom_forward(node):
-            groups.setdefault((start, examples([node])[0].device), []).append(node)
-    for (start, device), calls in groups.items():
-        with graph.inserting_before(start), examples(calls)[0].fake_mode:  # type: ignore[attr-defined]
-            bounds = _LIMITS.min, _LIMITS.max, (len(calls) * _SPACING,)
-            pool = graph.call_function(torch.randint, bounds, {"device": device})
-            pool.meta.update(example_value=torch.randint(*bounds, device=device), stack_trace=calls[0].stack_trace)
-            for place, node in enumerate(calls):
-                seed = graph.call_function(operator.getitem, (pool, place * _SPACING))
-                seed.meta.update(example_value=example(pool)[place * _SPACING], is_seed=True)
-                _fill_blank(node)
-                node.op, node.target, node.args = "call_function", Seeded(node), (seed, *node.args)
+    for node in list(graph.nodes):
+        if _is_one_draw(node) and not _is_in_custom_forward(node):
+            drawn: Any = examples([node])[0]
+            with graph.inserting_before(node), drawn.fake_mode:
+                seed = graph.call_function(torch.randint, _BOUNDS, {"device": drawn.device})
+                value = torch.randint(*_BOUNDS, device=drawn.device)
+            seed.meta.update(example_value=value, stack_trace=node.stack_trace, is_seed=True)
+            _fill_blank(node)
+            node.op, node.target, node.args = "call_function", Seeded(node), (seed, *node.args)
 
 
 def _fill_blank(draw: fx.Node) -> None:
@@ -100,9 +90,14 @@ def _is_in_custom_forward(node: fx.Node) -> bool:
     """Dynamo inlines a custom `autograd.Function` only without gradients, so its masks must be eager's both times."""
     frames = {(path, int(line)) for path, line in re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")}
     paths = {path for path, _ in frames}
-    codes = (getattr(kind.forward, "__code__", None) for kind in _descendants(torch.autograd.Function))
-    near = (code for code in codes if code is not None and code.co_filename in paths)
+    near = (code for code in custom_codes("forward") if code.co_filename in paths)
     return any((code.co_filename, line) in frames for code in near for *_, line in code.co_lines())
+
+
+def custom_codes(method: str) -> Iterator[CodeType]:
+    """Of each custom `autograd.Function`, without decorators, whose code other functions share."""
+    functions = (inspect.unwrap(getattr(kind, method)) for kind in _descendants(torch.autograd.Function))
+    return (function.__code__ for function in functions if hasattr(function, "__code__"))
 
 
 def _descendants(kind: Any) -> Iterator[Any]:

@@ -89,7 +89,7 @@ class _Surveyor:
             return Kept()
         if seeds.is_seed(node):
             self.saves[node] = Saves(result=True)  # so that no mask is the cheaper thing to keep
-            return Kept()
+            return Kept(reasons.RANDOM, work=self._record(node).work)
         if nodes.is_item(node):
             return self._item(node)
         inputs, results = examples(node.all_input_nodes), examples([node])
