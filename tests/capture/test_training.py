@@ -174,6 +174,28 @@ def test_other_tracers_see_the_plain_code(trace):
     assert_close(trace(topsc.fuse(copy.deepcopy(plain)), x)(x), plain(x))
 
 
+class Static(nn.Sequential):
+    forward = staticmethod(lambda x: x.sin())
+
+
+ODD_BLOCKS = {
+    "lazy": lambda: nn.Sequential(nn.LazyLinear(8), nn.GELU()),
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.GELU())),
+    "static": lambda: Static(nn.GELU()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("name", ODD_BLOCKS)
+def test_a_stack_of_odd_blocks_runs_as_in_eager(name):
+    def run(change):
+        torch.manual_seed(0)
+        return change(nn.Sequential(*(ODD_BLOCKS[name]() for _ in range(4))))(torch.ones(3, 8))
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_close(run(topsc.fuse), run(lambda model: model))
+
+
 def test_a_blocks_entry_passes_for_its_method():
     block = topsc.fuse(Model(2)).blocks[0]
     assert (block.forward.__name__, block.forward.__self__, block.forward.__func__) == ("forward", block, Block.forward)

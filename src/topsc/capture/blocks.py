@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -33,7 +35,9 @@ def blocks(module: nn.Module, may_part: bool = True) -> Iterator[tuple[nn.Module
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    """By a plain method, which TorchScript's `forward` and a static one are not."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return inspect.isfunction(forward) and forward is not nn.Module.forward
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -42,4 +46,4 @@ def _is_block(module: nn.Module) -> bool:
 
 def _outline(module: nn.Module) -> Hashable:
     """Blocks that agree in this most likely share a graph. Dynamo's guards have the last word."""
-    return type(module), *((name, weight.shape) for name, weight in module.named_parameters())
+    return type(module), *((name, is_lazy(weight) or weight.shape) for name, weight in module.named_parameters())

@@ -186,11 +186,14 @@ class FusedForward(functools.partial[Any]):
             self = super().__new__(cls, _fused(own, dropout))
         self.made_from, self.__doc__ = (module, own), self.func.__doc__
         self.dropout, self.apart, self.is_lent = dropout, apart, is_lent
-        if is_lent:  # nobody asked for it, so it passes for the method that it hides
-            method = MethodType(type(module).forward, module)
-            vars(self).update({name: getattr(method, name) for name in _OF_A_METHOD if hasattr(method, name)})
-            vars(self)["__wrapped__"] = method
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Nobody asked for a lent entry, so it passes for the method that it hides."""
+        if name not in _OF_A_METHOD or not self.is_lent:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        module = self.made_from[0]
+        return getattr(MethodType(type(module).forward, module), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (*self.made_from, *[True] * self.dropout)
