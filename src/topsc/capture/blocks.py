@@ -26,7 +26,9 @@ def blocks(module: nn.Module, may_part: bool = True) -> Iterator[tuple[nn.Module
     if isinstance(module, _CONTAINERS):
         kinds.update(type(child) for child in children if _is_block(child))
     repeated = [child for child in children if kinds[type(child)] > 1]
-    equal = max(Counter(map(_outline, repeated)).values(), default=0)
+    # Dynamo fills lazy weights as it traces, and then winds the generator back: blocks apart would all get the same.
+    made = [child for child in repeated if not any(map(is_lazy, child.parameters()))]
+    equal = max(Counter(map(_outline, made)).values(), default=0)
     is_deep = may_part and equal >= DEEP and 2 * len(repeated) > len(children)
     for child in children:
         if kinds[type(child)] > 1 or (is_deep and _is_callable(child)):
@@ -46,4 +48,4 @@ def _is_block(module: nn.Module) -> bool:
 
 def _outline(module: nn.Module) -> Hashable:
     """Blocks that agree in this most likely share a graph. Dynamo's guards have the last word."""
-    return type(module), *((name, is_lazy(weight) or weight.shape) for name, weight in module.named_parameters())
+    return type(module), *((name, weight.shape) for name, weight in module.named_parameters())
