@@ -10,7 +10,7 @@ from torch import fx
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
 from topsc.capture import coverage, recomputing
-from topsc.capture.building import Builder
+from topsc.capture.building import GraphBuilder
 from topsc.capture.checkpoints import restore_checkpoints
 from topsc.capture.observing import observer
 from topsc.capture.overlaps import checking_overlaps
@@ -43,7 +43,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     hubless: set[fx.Node] = set()
     dropout = bool((settings.get("options") or {}).get("dropout"))
     while True:
-        builder = Builder(survey(module.graph, refused, dropout), numbers, graph_break is not None, hubless)
+        builder = GraphBuilder(survey(module.graph, refused, dropout), numbers, graph_break is not None, hubless)
         if not builder.refused and not builder.hubless:
             break
         refused |= builder.refused

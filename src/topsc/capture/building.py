@@ -30,7 +30,7 @@ from topsc.dsl.transforms.keeping import Fate, Fates
 from topsc.grammar.errors import SpecError
 
 
-class Builder:
+class GraphBuilder:
     """The tensors in `hubless` get no hub. The graph is of no use if it adds to those, or has `refused` any node."""
 
     def __init__(self, found: Survey, numbers: Numbers, breaks: bool, hubless: Collection[fx.Node]) -> None:
