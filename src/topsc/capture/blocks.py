@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -24,7 +26,9 @@ def blocks(module: nn.Module, may_part: bool = True) -> Iterator[tuple[nn.Module
     if isinstance(module, _CONTAINERS):
         kinds.update(type(child) for child in children if _is_block(child))
     repeated = [child for child in children if kinds[type(child)] > 1]
-    equal = max(Counter(map(_outline, repeated)).values(), default=0)
+    # Dynamo fills lazy weights as it traces, and then winds the generator back: blocks apart would all get the same.
+    made = [child for child in repeated if not any(map(is_lazy, child.parameters()))]
+    equal = max(Counter(map(_outline, made)).values(), default=0)
     is_deep = may_part and equal >= DEEP and 2 * len(repeated) > len(children)
     for child in children:
         if kinds[type(child)] > 1 or (is_deep and _is_callable(child)):
@@ -33,7 +37,9 @@ def blocks(module: nn.Module, may_part: bool = True) -> Iterator[tuple[nn.Module
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    """By a plain method, which TorchScript's `forward` and a static one are not."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return inspect.isfunction(forward) and forward is not nn.Module.forward
 
 
 def _is_block(module: nn.Module) -> bool:

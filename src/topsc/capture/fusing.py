@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
 from torch._dynamo import trace_rules
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils.weak import WeakIdKeyDictionary
 
 from topsc.capture import coverage, tracing
@@ -22,6 +24,8 @@ from topsc.capture.wrappers import knows_itself, rewrapped
 from topsc.optimizers.fusing import fuse_optimizer
 
 Target = TypeVar("Target")
+
+_OF_A_METHOD = ("__name__", "__qualname__", "__self__", "__func__", "__code__")
 
 _entered = WeakIdKeyDictionary()
 """The modules whose blocks have entries of their own, each with its `dropout` setting."""
@@ -85,12 +89,15 @@ def _serves(function: Any, dropout: bool) -> bool:
 
 
 @tracing.doorway
-def _is_inlined(dropout: bool, apart: bool) -> bool:
-    """Whether a compiler is tracing the caller, and is to see the plain code."""
+def _is_inlined(dropout: bool, apart: nn.Module | None = None) -> bool:
+    """Whether a compiler is tracing the caller, and is to see the plain code. `apart` is a block that stands apart."""
     if not torch.compiler.is_compiling():
-        return False
+        return torch._C._is_tracing() or is_fx_symbolic_tracing()
     outer = fusing_with()
-    return outer is None or (outer >= dropout and not (apart and torch.is_grad_enabled()))
+    if outer is None:
+        return True
+    # A reentrant checkpoint's first pass has no gradients, and must fuse the very draws that its recomputation does.
+    return outer >= dropout and not (apart is not None and (torch.is_grad_enabled() or (outer and apart.training)))
 
 
 @torch.compiler.disable
@@ -104,7 +111,7 @@ def _fused(function: Callable[..., Any], dropout: bool, is_method: bool = False)
     @tracing.doorway
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if _is_inlined(dropout, False):
+        if _is_inlined(dropout):
             return function(*args, **kwargs)
         return _untraced(enter, *args, **kwargs)
 
@@ -141,7 +148,7 @@ def _fused_method(forward: Callable[..., Any], dropout: bool, apart: bool) -> Ca
     @tracing.doorway
     @functools.wraps(forward)
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_inlined(dropout, apart):
+        if _is_inlined(dropout, module if apart else None):
             return type(module).forward(module, *args, **kwargs)
         return _untraced(enter, module, *args, **kwargs)
 
@@ -184,6 +191,13 @@ class FusedForward(functools.partial[Any]):
         self.made_from, self.__doc__ = (module, own), self.func.__doc__
         self.dropout, self.apart, self.is_lent = dropout, apart, is_lent
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Nobody asked for a lent entry, so it passes for the method that it hides."""
+        if name not in _OF_A_METHOD or not self.is_lent:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        module = self.made_from[0]
+        return getattr(MethodType(type(module).forward, module), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (*self.made_from, *[True] * self.dropout)
