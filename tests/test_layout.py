@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 ORDER = """
     grammar dsl dsl.text dsl.symbolic dsl.ir dsl.primitives dsl.rewrite dsl.transforms
     dsl.semantics dsl.builtins dsl.check
-    codegen.cost codegen.lower codegen.schedule codegen.analysis codegen.kernel codegen.emit codegen
+    codegen.cost codegen.lower codegen.schedule codegen.analysis codegen.naming codegen.kernel codegen.emit codegen
     runtime runtime.host runtime.launch runtime.programs runtime.dispatch runtime.call runtime.distributed
     reports api accuracy optimizers capture.aten capture.trace capture.regions capture
     export export.variants export.writers bench cli cli.commands

@@ -6,7 +6,7 @@ import builtins
 import keyword
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +45,11 @@ class Names:
         self._tries[stem] = max(1, number - 8)
         self._free_from[taken] = float("inf")
         return taken
+
+    def choose(self, wishes: Sequence[str], depth: int = 0) -> str:
+        """The first wish that can be taken as it is; else the first that only needs a number."""
+        usable = [wish for wish in wishes if wish not in RESERVED] or wishes
+        return next((wish for wish in usable if self._free_from.get(identifier(wish), 0) <= depth), usable[0])
 
     def release(self, taken: str, depth: int) -> None:
         self._free_from[taken] = depth

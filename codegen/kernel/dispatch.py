@@ -27,6 +27,7 @@ from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, KernelPar
 from topsc.codegen.kernel.stages import WrittenBody, write_body
 from topsc.codegen.kernel.tables import LookupTable
 from topsc.codegen.kernel.tiles import cast, infix, intrinsic, literal, load, name, type_of
+from topsc.codegen.naming.sizes import Meaning, size_wishes
 from topsc.codegen.schedule.ir import Schedule, Step
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.symbolic.sizes import Size, running_sums, size
@@ -42,7 +43,7 @@ def build_kernel(schedule: Schedule, step: Step, kernel_name: str) -> Kernel:
     statements: Statements = (Assignment(("pid",), cast(pid, DType.i64) if schedule.wide else pid),)
     if len(bodies) == len(bodies[0].group.uses) == 1:
         for formal in bodies[0].formals.made:
-            dispatcher.parameter(formal, 0, formal.name, exact=True)
+            dispatcher.parameter(formal, 0, exact=True)
         statements, (programs,) = statements + bodies[0].statements, bodies[0].group.programs
     else:
         for number, body in enumerate(bodies, 1):
@@ -72,15 +73,16 @@ class _Dispatcher:
         self.names = Names()
         self.made: dict[Any, KernelParameter] = {}
         self.tables: list[LookupTable] = []
+        self.meanings: dict[tuple[Size, bool], list[Meaning]] = {}
         for taken in ("pid", kernel_name):
             self.names.take(taken)
 
-    def parameter(self, formal: Formal, use: int, hint: str, exact: bool = False) -> Expr:
+    def parameter(self, formal: Formal, use: int, exact: bool = False) -> Expr:
         """The kernel's own parameter for one use's argument. Equal values share one."""
         value = formal.values[use if len(formal.values) > 1 else 0]
-        key = (formal.kind, value, formal.wide, hint if formal.kind == "block" else None)
+        key = (formal.kind, value, formal.wide, formal.name if formal.kind == "block" else None)
         known = self.made.get(key)
-        own = known.name if known else hint if exact else self.names.take(hint)
+        own = known.name if known else formal.name if exact else self.names.take(self._wish(formal, value))
         if formal.kind == "pointer":
             self.made[key] = Pointer(own, value, formal.multiple > 1 or (isinstance(known, Pointer) and known.aligned))
         elif formal.kind == "integer":
@@ -90,19 +92,34 @@ class _Dispatcher:
             self.made[key] = Float(own, value, formal.wide) if formal.kind == "float" else Constexpr(own, value)
         return name(own)
 
+    def _wish(self, formal: Formal, value: Any) -> str:
+        if formal.kind == "pointer":
+            return f"{value.name}_ptr"
+        if formal.kind != "integer" or (value, formal.wide) not in self.meanings:
+            return formal.wish
+        wishes = size_wishes([value], self.meanings[value, formal.wide])
+        is_widened = formal.wide and (value, False) in self.meanings
+        return self.names.choose([wish + "_i64" * is_widened for wish in wishes])
+
+    def _note_meanings(self, body: WrittenBody, use: int | None) -> None:
+        """Of the integers that one call passes; with no `use`, of those that are not in the table."""
+        for formal in body.formals.made:
+            if formal.kind == "integer" and (use is not None or formal.is_shared):
+                meanings = self.meanings.setdefault((formal.values[use or 0], formal.wide), [])
+                meanings += (body.formals.meaning(parameter, use) for parameter in formal.parameters)
+
     def integer(self, value: Size, hint: str) -> Expr:
-        return self.parameter(Formal("integer", hint, (value,), self.wide), 0, hint)
+        """One for the dispatch itself. If a body takes the same value, it has that name."""
+        return self.parameter(Formal("integer", hint, (value,), self.wide, wish=hint), 0)
 
     def listed(self, body: WrittenBody, function: str, use: int, pid: Expr) -> Invocation:
         items = [pid]
         for formal in body.formals.made:
-            value, hint = formal.values[use if len(formal.values) > 1 else 0], formal.name
+            value = formal.values[use if len(formal.values) > 1 else 0]
             if formal.kind == "integer" and value.constant is not None and not formal.wide:
                 items.append(literal(value.constant))
-                continue
-            if not formal.is_shared:
-                hint = f"{value.name}_ptr" if formal.parameter is None else body.formals.hint(formal.parameter, use)
-            items.append(self.parameter(formal, use, hint))
+            else:
+                items.append(self.parameter(formal, use))
         return Invocation(function, tuple(items))
 
     def looked_up(self, body: WrittenBody, function: str, pid: Expr) -> Statements:
@@ -122,7 +139,7 @@ class _Dispatcher:
         step = max(32, 1 << -(-(len(programs) - 1).bit_length() // 2))
         self.tables.append(LookupTable(programs, width * len(sizes) + 8 * len(pointers), width, step))
         count = self.integer(size(len(programs)), "pieces")
-        fan = self.parameter(Formal("block", "FAN", (step,)), 0, "FAN")
+        fan = self.parameter(Formal("block", "FAN", (step,), wish="FAN"), 0)
         own, tries, piece, row = (name(take(hint)) for hint in ("own", "tries", "piece", "entry"))
         firsts = load(table, infix(name(table), "+", tries), infix(tries, "<", count), infix(own, "+", 1))
         passed = infix(intrinsic("sum", cast(infix(firsts, "<=", own), DType.i32), literal(0)), "-", 1)
@@ -140,11 +157,13 @@ class _Dispatcher:
         assign(tries, infix(piece, "+", lanes))
         assign(piece, passed, "+")
         if sizes:
-            assign(row, infix(infix(name(table), "+", count), "+", infix(piece, "*", len(sizes))))
+            assign(
+                row, infix(infix(name(table), "+", count), "+", infix(piece, "*", len(sizes)) if sizes[1:] else piece)
+            )
         items = [infix(own, "-", load(table, infix(name(table), "+", piece)))]
         for formal in body.formals.made:
             if formal.is_shared:
-                items.append(self.parameter(formal, 0, formal.name))
+                items.append(self.parameter(formal, 0))
                 continue
             if formal.kind == "integer":
                 value = load(table, _plus(row, sizes.index(formal)))
@@ -171,6 +190,8 @@ class _Dispatcher:
             else:
                 branches += [(body, function, use) for use in range(len(programs))]
                 counts += programs
+        for body, _, use in branches:
+            self._note_meanings(body, use)
         starts = running_sums(counts)
         bounds = [self.integer(start, f"start_{number}") for number, start in enumerate(starts[1:-1], 1)]
 

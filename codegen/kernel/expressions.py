@@ -31,6 +31,7 @@ from topsc.codegen.kernel.tiles import (
 )
 from topsc.codegen.lower.indices import Choice, Div, Index, Lookup, Mod, Predicate, Term, Var, index_of
 from topsc.codegen.lower.scalars import Apply, Holds, Literal, Position, Probing, Running, Scalar, ordered
+from topsc.codegen.naming.words import phrase
 from topsc.codegen.schedule.bodies import Access, Dim, Folded, Phase, Read, Total, Write
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import NOWHERE
@@ -39,9 +40,7 @@ from topsc.dsl.symbolic.sizes import Size
 from topsc.grammar.source import Span
 
 LONGEST_INLINE = 56
-_NOUNS = {"add": "plus", "sub": "minus", "mul": "times", "div": "over", "where": "chosen", "convert": "cast"}
-_NOUNS |= {"fma": "plus", "div_rn": "over", "sqrt_rn": "sqrt", "pow_rn": "pow", "quick_exp": "exp"}
-_NOUNS |= {"running": "sums", "probing": "found", "bitcast": "bits"}
+_NAME_WIDTH = 6
 
 
 def _is_known(number: Number) -> bool:
@@ -51,8 +50,9 @@ def _is_known(number: Number) -> bool:
 
 
 def _width(x: Expr) -> int:
-    """About how many characters it takes."""
-    return sum(len(str(each.attribute or "")) + 3 * len(each.args) for each in x.walk())
+    """About how many characters it takes, with all names alike, so that no name changes the code."""
+    own = _NAME_WIDTH if x.op in ("name", "load") else len(str(x.attribute or ""))
+    return own + sum(3 + _width(arg) for arg in x.args)
 
 
 def _as(x: Expr, dtype: DType) -> Expr:
@@ -82,7 +82,7 @@ class ExpressionWriter:
     def __init__(self, builder: FunctionBuilder, loops: LoopWriter, formals: Formals) -> None:
         self.builder, self.loops, self.formals = builder, loops, formals
         group = formals.group
-        self.body, self.origins = group.body, group.uses[0].origins
+        self.body, self.elements, self.names = group.body, group.uses[0].elements, formals.value_names
         self.uses = Counter(operand for value in self.body.scalars for operand in value.operands)
         self.uses.update(value for task in self.body.tasks for _, value in task.terms)
         for value in self.body.scalars if group.tiling.chunks > 1 else ():  # each chunk uses a row's own values
@@ -95,7 +95,7 @@ class ExpressionWriter:
             if isinstance(value, Apply) and value.op == "convert"
             if isinstance(value.args[0], Read) and self.uses[value.args[0]] == 1
         }
-        self.stems: dict[Scalar, str] = {}
+        self._defined: set[tuple[Scalar, int]] = set()  # with their chunks
         self._probes: frozenset[Term] = frozenset()  # whose loops are open
 
     def _is_in_row(self, value: Scalar) -> bool:
@@ -126,29 +126,29 @@ class ExpressionWriter:
         return self._known(root)
 
     def span(self, value: Scalar) -> Span | None:
-        origin = self.origins.get(value)
-        if origin is None and isinstance(value, Apply) and value.op == "convert":
+        element = self.elements.get(value)
+        if element is None and isinstance(value, Apply) and value.op == "convert":
             return self.span(value.args[0])
-        return origin.span if origin else None
+        return element.origin.span if element else None
 
     def _named(self, value: Scalar, made: Expr) -> Expr:
         loaded = isinstance(value, Apply) and self.widening.get(value.args[0]) is value
-        origin = self.origins.get(value) or (self.origins.get(value.operands[0]) if loaded else None)
         read = value.operands[0] if loaded else value
-        carriers = sorted(value.operands, key=lambda operand: not operand.dtype.is_float)  # data before masks
-        stem = next((self.stems[operand] for operand in carriers if operand in self.stems), None)
-        if origin and origin.name and not isinstance(value, Literal):
-            hint = self.stems[value] = origin.name
-        elif isinstance(read, Read):
-            hint = self.stems[value] = self.formals.buffers[read.slot][0].name
-        else:
-            noun = value.op if isinstance(value, Apply | Folded) else type(value).__name__.lower()
-            noun = _NOUNS.get(noun, noun)
-            hint = f"{stem}_{noun}" if stem else noun
-            self.stems |= {value: stem} if stem and noun != "uniform" else {}
-            if self.uses[value] <= 1 and _width(made) <= LONGEST_INLINE:
-                return made
-        return self.builder.define(hint, made, None if isinstance(read, Read) else self.span(value))
+        if isinstance(read, Read):
+            return self.builder.define(self._chosen(value, self.names.of_load(value, read), made), made)
+        is_marker = isinstance(value, Literal) and value.value == NOWHERE
+        is_conversion = isinstance(value, Apply) and value.op == "convert"
+        is_wanted = is_marker or value in self.names.given or self.uses[value] > 1
+        if not is_wanted and (is_conversion or _width(made) <= LONGEST_INLINE):
+            return made
+        return self.builder.define(self._chosen(value, self.names.of_value(value), made), made, self.span(value))
+
+    def _chosen(self, value: Scalar, wishes: list[str], made: Expr) -> str:
+        wishes = [self.loops.chunked(wish, value.vars) for wish in wishes]
+        if (value, self.loops.chunk) in self._defined:
+            wishes.insert(1, f"{wishes[0]}_again")
+        self._defined.add((value, self.loops.chunk))
+        return self.builder.names.choose(wishes, made.depth)
 
     def _built(self, value: Scalar) -> Expr:
         match value:
@@ -252,14 +252,17 @@ class ExpressionWriter:
 
     def _lookup(self, term: Lookup) -> Expr:
         builder, extent, zero = self.builder, self.formals.size(term.extent), literal(0)
-        index = given = builder.define("index", strong(self.value(term.value), DType.i64))
-        index = builder.define("wrapped", intrinsic("where", infix(index, "<", zero), infix(index, "+", extent), index))
-        fine = builder.define("in_range", infix(infix(index, ">=", zero), "&", infix(index, "<", extent)))
-        claim = infix(fine, "|", infix(given, "==", number(NOWHERE, DType.i64))) if term.optional else fine
-        self._assert(claim, self.tests(term.predicate), "index out of range")
+        stem = self.names.of_index(term.value)
+        index = given = builder.define(stem, strong(self.value(term.value), DType.i64))
+        wrapped = intrinsic("where", infix(index, "<", zero), infix(index, "+", extent), index)
+        index = builder.define(f"{stem}_wrapped", wrapped)
+        fine = builder.define(f"{stem}_in_range", infix(infix(index, ">=", zero), "&", infix(index, "<", extent)))
+        if term.optional:
+            claim = infix(fine, "|", infix(given, "==", builder.define("nowhere", number(NOWHERE, DType.i64))))
+        self._assert(claim if term.optional else fine, self.tests(term.predicate), "index out of range")
         safe = intrinsic("where", fine, index, extent if term.optional else zero)
         safe = safe if self.formals.wide else cast(safe, DType.i32)
-        return builder.define("position", safe)
+        return builder.define(f"{stem}_safe", safe)
 
     def _summands(self, index: Index, lane: tuple[Dim, int] | None = None) -> list[Expr]:
         """An index as a sum for each shape of tile, from the smallest. `lane` is walked as an interleaving."""
@@ -299,17 +302,25 @@ class ExpressionWriter:
         self, access: Access, more: list[Expr], tests: list[Expr], repeats: tuple[TileAxis, ...] = ()
     ) -> tuple[Expr, Expr | None]:
         """An access's pointers, moved on by `more` and repeated along some axes, and its mask, narrowed by `tests`."""
-        name = self.formals.buffers[access.slot][0].name
         parts = [self.formals.pointer(access.slot)]
         for part in [*more, *self._summands(access.address, self._interleaved(access))]:
             is_sum = part.axes and part.op in ("+", "-", "neg")
-            parts.append(self.builder.define(f"{name}_rows", part) if is_sum else part)
+            parts.append(self.builder.find(part) or self._offsets(access, part) if is_sum else part)
         tests = [*self.tests(access.predicate), *tests]
         pointers = chain("+", parts)
         assert pointers is not None
         axes = axes_of([pointers, *tests])
         mask, everything = self.loops.mask(axes, *tests), tuple(sorted({*axes, *repeats}))
         return widened(_reassociated(pointers), everything), mask and over(mask, everything)
+
+    def _offsets(self, access: Access, part: Expr) -> Expr:
+        """Names a part of an address after its tensor; or after its loops, if another tensor has it too."""
+        made = {term: self.builder.find(self.loops.key(term, index_of(term).vars)) for term in access.address.terms}
+        own = {term: index for term, index in made.items() if index and index.axes == part.axes}
+        if not self.formals.is_common(access.slot, {term: access.address.terms[term] for term in own}):
+            return self.builder.define(f"{self.names.tensors[access.slot]}_offsets", part)
+        labels = [self.formals.labels[term] for term in own if isinstance(term, Var)]
+        return self.builder.define(phrase(*labels, "offsets"), part)
 
     def _read(self, read: Read) -> Expr:
         def load(*more: Expr) -> Expr:
@@ -321,11 +332,9 @@ class ExpressionWriter:
 
         if read.interleave == 1:
             return load()
-        name = self.formals.buffers[read.slot][0].name
+        name = self.names.tensors[read.slot]
         phases = [Phase(read, which, read.dtype) for which in range(read.interleave)]
-        hints = [
-            (self.origins[phase].name if phase in self.origins else None) or f"{name}_{phase.which}" for phase in phases
-        ]
+        hints = [self.loops.chunked(self.names.of_phase(phase), read.vars) for phase in phases]
         if (lane := self._interleaved(read)) is None:
             whole = load()
             parts = [self.builder.define(hint, load(literal(at)) if at else whole) for at, hint in enumerate(hints)]

@@ -2,71 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from topsc.codegen.kernel.builder import Names
 from topsc.codegen.kernel.ir import Expr
 from topsc.codegen.kernel.tiles import literal, name
-from topsc.codegen.lower.indices import Var
+from topsc.codegen.lower.indices import Term
+from topsc.codegen.naming.loops import loop_labels
+from topsc.codegen.naming.sizes import Meaning, size_wishes
+from topsc.codegen.naming.values import ValueNames
+from topsc.codegen.naming.words import number_in_words, place_tags
 from topsc.codegen.schedule.bodies import Dim
-from topsc.codegen.schedule.ir import Arguments, Group
-from topsc.dsl.symbolic.host_floats import FloatSymbol, Formula, Number
-from topsc.dsl.symbolic.sizes import Size, atom, product, size
+from topsc.codegen.schedule.ir import Group
+from topsc.dsl.symbolic.host_floats import Number
+from topsc.dsl.symbolic.sizes import Size
 
 FormalKind = Literal["pointer", "integer", "float", "block"]
 
 
 @dataclass
 class Formal:
-    """`values` has one entry for each use of a body. A pointer's `multiple` is 16 if it is aligned."""
+    """`values` has one entry for each use of a body. A pointer's `multiple` is 16 if it is aligned.
+
+    `wish` is its name before any number, and `parameters` has the size parameters that an integer stands for.
+    """
 
     kind: FormalKind
     name: str
     values: tuple[Any, ...]
     wide: bool = False
     multiple: int = 1
-    parameter: Size | None = None
+    wish: str = ""
+    parameters: list[Size] = field(default_factory=list)
 
     @property
     def is_shared(self) -> bool:
         return len(set(self.values)) == 1
-
-
-def loop_name(use: Arguments, var: Var, default: str) -> str:
-    """`s` for a loop over `S`, and `hw` for one over `H` and `W` together."""
-    names = []
-    for loop in use.loops[var]:
-        named = sorted(symbol.name for symbol in loop.extent.symbols() if symbol.kind == "named")
-        if len(named) != 1 or len(named[0]) > 3 or not named[0][0].isupper():
-            return default
-        names.append(named[0].lower())
-    return "".join(names) if len(names) <= 2 else default
-
-
-def _number_name(number: Number) -> str:
-    match number:
-        case FloatSymbol():
-            return number.name
-        case Size():
-            return "_".join(sorted(symbol.name for symbol in number.symbols())[:2]) or "count"
-        case Formula("/", (int() | float(), divisor)):
-            return f"inverse_{_number_name(divisor)}"
-        case Formula(_, args):
-            inner = next((_number_name(a) for a in args if not isinstance(a, int | float)), "constants")
-            return "from_" + inner.removeprefix("from_")
-    return "constant"
-
-
-def _size_name(value: Size) -> str | None:
-    """`half_D` or `Hq_D`, for a size that is so plain."""
-    for word, unit in (("half", 2 * value), ("twice", value.divided(size(2)))):
-        if unit is not None and (symbol := unit.as_symbol) and symbol.kind == "named":
-            return f"{word}_{symbol.name}"
-    named = sorted((symbol for symbol in value.symbols() if symbol.kind == "named"), key=lambda symbol: symbol.name)
-    is_product = 1 < len(named) <= 3 and value == product(map(atom, named))
-    return "_".join(symbol.name for symbol in named) if is_product else None
 
 
 class Formals:
@@ -74,7 +48,7 @@ class Formals:
 
     def __init__(self, group: Group, names: Names, wide: bool) -> None:
         self.group, self.buffers, self.names, self.wide = group, group.buffers, names, wide
-        self.labels: dict[Var | Dim, str] = {}
+        self.labels, self.value_names = loop_labels(group), ValueNames(group)
         self._made: dict[Any, Formal] = {}
         self._multiples: dict[tuple[Size, ...], int] = {}
         for parameter, multiple in group.alignment.multiples.items():
@@ -88,25 +62,47 @@ class Formals:
 
     def _get(self, kind: FormalKind, values: tuple[Any, ...], hint: str, wide: bool = False, key: Any = None) -> Formal:
         if (key := (kind, values, wide, key)) not in self._made:
-            self._made[key] = Formal(kind, self.names.take(hint), values, wide)
+            self._made[key] = Formal(kind, self.names.take(hint), values, wide, wish=hint)
         return self._made[key]
 
     def pointer(self, slot: int) -> Expr:
         buffers = tuple(self.buffers[slot])
-        formal = self._get("pointer", buffers, f"{buffers[0].name}_ptr")
+        formal = self._get("pointer", buffers, f"{self.value_names.tensors[slot]}_ptr")
         formal.multiple = max(formal.multiple, 16 if slot in self.group.alignment.slots else 1)
         return name(formal.name)
 
-    def hint(self, parameter: Size, number: int) -> str:
-        """What to call a parameter in one use."""
-        use = self.group.uses[number]
-        value, meaning = use.value(parameter), use.roles[parameter]
-        if (symbol := value.as_symbol) is not None and symbol.name.isidentifier():
-            return symbol.name
-        loop = self.labels.get(meaning.var, "") if meaning.var else ""
-        if meaning.slot is not None:
-            return "_".join(filter(None, (self.buffers[meaning.slot][number].name, loop, meaning.role)))
-        return f"{loop}_count" if loop else meaning.role
+    def meaning(self, parameter: Size, use: int | None = None) -> Meaning:
+        """What a parameter is, in one use or in all."""
+        role = self.group.uses[0].roles[parameter]
+        if parameter in self._columns:
+            return Meaning(self.value_names.of_task(self._columns[parameter], use)[0], "", role.role)
+        which = self.labels[role.var] if role.var else self._offset_tags.get(parameter, "")
+        return Meaning("" if role.slot is None else self._tensor(role.slot, use), which, role.role)
+
+    def _tensor(self, slot: int, use: int | None) -> str:
+        """A use that finishes one tensor reads that tensor's part of the workspace."""
+        if use is None:
+            return self.value_names.tensors[slot]
+        buffer, written = self.buffers[slot][use], {self.buffers[write.slot][use] for write in self.group.body.writes}
+        is_partials = self.group.body.finishing and len(written) == 1 and not buffer.given and buffer not in written
+        return f"{written.pop().name}_{buffer.name}" if is_partials else buffer.name
+
+    @cached_property
+    def _columns(self) -> dict[Size, int]:
+        return {each: number for number, own in self.group.slices.items() for each in (own.start, own.pitch, own.width)}
+
+    @cached_property
+    def _offset_tags(self) -> dict[Size, str]:
+        use = self.group.uses[0]
+        offsets: dict[int, list[Size]] = {}
+        for parameter, role in use.roles.items():
+            if role.role == "offset" and role.slot is not None:
+                offsets.setdefault(role.slot, []).append(parameter)
+        found: dict[Size, str] = {}
+        for parameters in offsets.values():
+            tags = place_tags((use.value(parameter),) for parameter in parameters)
+            found |= {parameter: tags.get((use.value(parameter),), "") for parameter in parameters}
+        return found
 
     def constant(self, parameter: Size) -> int | None:
         values = set(self.group.values(parameter))
@@ -116,30 +112,40 @@ class Formals:
         if (constant := self.constant(parameter)) is not None:
             return literal(constant)
         values = self.group.values(parameter)
-        meaning = self.group.uses[0].roles[parameter]
-        hint = self.hint(parameter, 0)
-        if len(set(values)) > 1 and values[0].as_symbol:
-            hint = f"{self.labels[meaning.var]}_count" if meaning.role == "extent" and meaning.var else meaning.role
-        elif meaning.slot is not None and not values[0].as_symbol and self._is_common(values):
-            loop = self.labels.get(meaning.var, "") if meaning.var else ""
-            hint = (len(set(values)) == 1 and _size_name(values[0])) or "_".join(filter(None, (loop, meaning.role)))
-        formal = self._get("integer", values, hint, wide or self.wide)
-        formal.multiple, formal.parameter = self._multiples.get(values, 1), parameter
+        is_widened = wide and not self.wide
+        if (formal := self._made.get(("integer", values, wide or self.wide, None))) is None:
+            alike = self._alike[values]
+            own = [each for each in alike if self.wide or self._is_number(each) == is_widened] or alike
+            wishes = size_wishes(values, map(self.meaning, own))
+            wishes = [f"{wish}_i64" for wish in wishes] if is_widened and own != alike else wishes
+            formal = self._get("integer", values, self.names.choose(wishes), wide or self.wide)
+            formal.multiple, formal.parameters = self._multiples.get(values, 1), own
         return name(formal.name)
 
-    def _is_common(self, values: tuple[Size, ...]) -> bool:
-        """Whether a stride or an offset serves several tensors, and so must not be named after one."""
-        return len(self._slots[values]) > 1
+    def _is_number(self, parameter: Size) -> bool:
+        return self.group.uses[0].roles[parameter].role == "number"
 
     @cached_property
-    def _slots(self) -> dict[tuple[Size, ...], set[int | None]]:
-        found: dict[tuple[Size, ...], set[int | None]] = {}
-        for parameter, meaning in self.group.uses[0].roles.items():
-            found.setdefault(self.group.values(parameter), set()).add(meaning.slot)
+    def _alike(self) -> dict[tuple[Size, ...], list[Size]]:
+        found: dict[tuple[Size, ...], list[Size]] = {}
+        for parameter in self.group.uses[0].roles:
+            found.setdefault(self.group.values(parameter), []).append(parameter)
         return found
 
+    def is_common(self, slot: int, steps: Mapping[Term, Size]) -> bool:
+        """Whether another tensor takes these same steps, so that their sum must not be named after this one."""
+        values = self.group.values
+        return any(
+            self.buffers[access.slot] != self.buffers[slot]
+            and all(
+                term in access.address.terms and values(access.address.terms[term]) == values(step)
+                for term, step in steps.items()
+            )
+            for access in self.group.body.accesses
+        )
+
     def real(self, number: Number, wide: bool) -> Expr:
-        hint = _number_name(number) + "_float" * isinstance(number, Size)
+        hint = number_in_words(number) + "_float" * isinstance(number, Size)
         return replace(name(self._get("float", (number,), hint, wide).name), weak=True)
 
     def block(self, dim: Dim, length: int) -> Expr:

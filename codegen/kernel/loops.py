@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from topsc.codegen.kernel.builder import FunctionBuilder
-from topsc.codegen.kernel.formals import Formals, loop_name
+from topsc.codegen.kernel.formals import Formals
 from topsc.codegen.kernel.ir import Expr, Loop, TileAxis
 from topsc.codegen.kernel.tiles import cast, chain, filled, infix, intrinsic, literal, name
 from topsc.codegen.lower.indices import Var
+from topsc.codegen.naming.words import phrase
 from topsc.codegen.schedule.bodies import Dim, Sweep
 from topsc.codegen.schedule.ir import PARTS
 from topsc.dsl.ir.dtypes import DType
@@ -24,18 +25,18 @@ class LoopWriter:
         self.dims = self.tiling.body.dims
         self.part: Expr | None = None
         self.chunk = self.stage = 0
-        use = formals.group.uses[0]
-        for dim in self.dims:
-            default = "col" if dim.lane else "row" if dim.outer else "step"
-            for var, letter in zip(dim.vars, "ijkmnpqrstuv" * len(dim.vars), strict=False):
-                formals.labels[var] = loop_name(use, var, letter if len(dim.vars) > 1 else default)
-            formals.labels[dim] = default if len(dim.vars) > 1 else formals.labels[dim.vars[0]]
+        self._swept: set[Sweep] = set()
 
     def chunks(self, among: range) -> Iterator[None]:
         """Has each of these chunks at hand in turn."""
         for self.chunk in among:
             yield
         self.chunk = 0
+
+    def chunked(self, hint: str, variables: Iterable[Var]) -> str:
+        """A name with the number of the chunk at hand, if each has its own."""
+        is_own = self.tiling.chunks > 1 and not all(dim.outer for dim in self.tiling.body.dims_of(variables))
+        return f"{hint}_{self.chunk}" if is_own else hint
 
     def key(self, thing: Hashable, variables: Iterable[Var]) -> Hashable:
         """What the builder keeps a thing under.
@@ -95,7 +96,9 @@ class LoopWriter:
             others = chain("*", map(self.count, grid))
             others = others and self.builder.define("tiles", others)
             self.part = self.builder.define("part", infix(pid, "//", others)) if others else pid
-            pid = self.builder.define("tile", infix(pid, "%", others)) if others else pid
+            is_index = len(grid) == 1 and not self.tiling.is_tiled(grid[0])
+            hint = self.formals.labels[grid[0]] if is_index else "tile"
+            pid = self.builder.define(hint, infix(pid, "%", others)) if others else pid
         self._deal(pid, grid)
         for dim in self.dims:
             if dim in self.tiling.one_block:
@@ -114,7 +117,8 @@ class LoopWriter:
             first, step = self.part, self.formals.size(PARTS)
         label = self.formals.labels[dims[0]]
         hint = "block" if len(dims) > 1 else f"{label}_block" if self.tiling.is_tiled(dims[0]) else label
-        counter = builder.fresh(hint, builder.depth)
+        counter = builder.fresh(hint + "_again" * (dims in self._swept), builder.depth)
+        self._swept.add(dims)
         builder.open()
         self._deal(name(counter, depth=builder.depth), dims)
         yield
@@ -135,7 +139,7 @@ class LoopWriter:
                 index = infix(infix(self.chunk, "*", axis.length) if self.chunk > 1 else axis.length, "+", lanes)
             else:
                 index = lanes
-        hint = self.formals.labels[dim] + "_interleaved" * (interleave > 1)
+        hint = self.chunked(self.formals.labels[dim] + "_interleaved" * (interleave > 1), dim.vars)
         return self.builder.keep(self.key(("index", dim, interleave), dim.vars), self.builder.define(hint, index))
 
     def var(self, var: Var) -> Expr:
@@ -163,7 +167,9 @@ class LoopWriter:
             interleave, position = divmod(axis.position, len(self.dims))
             lives += filter(None, [self.live(self.dims[position], interleave or 1)])
         mask = chain("&", [*lives, *more])
-        return mask and self.builder.define("wanted" if more else "live", mask)
+        tested = next((x.attribute for test in more for x in test.walk() if x.op == "name"), None)
+        hint = phrase(tested and tested.replace("_safe", ""), "mask") if more else "live"
+        return mask and self.builder.define(hint, mask)
 
     def reaches(self, variables: Iterable[Var]) -> bool:
         """Whether the loops over these variables are open."""

@@ -22,6 +22,7 @@ from topsc.codegen.kernel.tiles import (
     widened,
 )
 from topsc.codegen.lower.orders import LEAST_KEY
+from topsc.codegen.naming.words import phrase
 from topsc.codegen.schedule.extents import power_of_two
 from topsc.codegen.schedule.ir import STATES
 from topsc.dsl.ir.dtypes import DType
@@ -36,7 +37,7 @@ class Reducer:
     def __init__(self, builder: FunctionBuilder, op: str, dtype: DType, name: str) -> None:
         self.builder, self.op, self.dtype, self.name = builder, op, dtype, name
         self.carried = dtype if dtype.itemsize >= 4 else DType.i32
-        self.names = [f"{name}_{part}" for part in STATES.get(op, ("acc",))]
+        self.names = [phrase(name, part, "acc") for part in STATES.get(op, ("",))]
 
     def _identities(self) -> list[float]:
         if self.op in STATES:

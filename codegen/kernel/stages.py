@@ -44,6 +44,7 @@ class _StageWriter:
         self.slices, self.origins = formals.group.slices, formals.group.origins
         self.tiling, self.body = formals.group.tiling, formals.group.body
         self.states: dict[int, list[State]] = {}
+        self.task_names: dict[int, str] = {}
         self.rankers: dict[int, Ranker] = {}
         self.sweeps: Counter[Sweep] = Counter()
 
@@ -149,9 +150,13 @@ class _StageWriter:
         return Reducer(self.builder, task.op, task.terms[0][1].dtype, self._name(number))
 
     def _name(self, number: int) -> str:
+        """A reduction that keeps the row has one for each chunk."""
         task = self.body.tasks[number]
-        stem = self.expressions.stems.get(task.terms[0][1])
-        return self.origins[number].name or (f"{stem}_{task.op}" if stem else f"row_{task.op}")
+        if number not in self.task_names:
+            wishes = self.loops.formals.value_names.of_task(number)
+            self.task_names[number] = self.builder.names.choose(wishes, self.builder.depth)
+        kept = (var for dim in task.terms[0][0] if dim not in task.reduced for var in dim.vars)
+        return self.loops.chunked(self.task_names[number], kept)
 
     def _reduce(self, number: int, sweep: Sweep, terms: list[Scalar], chunks: range) -> None:
         """Takes one sweep's values into a reduction: across loops first, lane by lane, and then across the tile."""
@@ -201,8 +206,7 @@ class _StageWriter:
         else:
             result = reducer.result(reduce(reducer.merge, self.states[number]))
         total = Total(number, task.terms[0][1].dtype)
-        hint = self.expressions.stems[total] = self._name(number)
-        self.builder.keep(total, self.builder.define(hint, result, self.origins[number].span))
+        self.builder.keep(total, self.builder.define(self._name(number), result, self.origins[number].span))
 
     def _store_partials(self, number: int, state: State) -> None:
         task: Task = self.body.tasks[number]

@@ -45,6 +45,16 @@ MOST_UNROLLED = 8
 LOADED = (Input, Reduce, Scatter, Put)
 _NARROW = 1 << 29  # within which an index and each of its terms fit in 32 bits
 
+
+@dataclass(frozen=True)
+class Element:
+    """The node and the place that a scalar is best known as."""
+
+    origin: Origin
+    node: Node
+    place: Place
+
+
 Request = tuple[Node, Place, Predicate]
 Steps = Generator[Request, Scalar, Scalar]
 
@@ -92,7 +102,7 @@ class Lowering:
         self.stored = stored
         self.aliases: dict[Node, Node] = {}
         self.node_origins = origins
-        self.origins: dict[Scalar, Origin] = {}
+        self.elements: dict[Scalar, Element] = {}
         self._ranges = Ranges(facts)
         self._plain: dict[Request, Scalar] = {}  # those that no cut would improve
         self._masked: dict[Request, Scalar] = {}
@@ -116,7 +126,7 @@ class Lowering:
                 stack.pop()
                 if stack or not inside:
                     memo[request] = stop.value
-                self._name(request[0], stop.value)
+                self._name(request[0], request[1], stop.value)
             else:
                 answer = self._plain.get(needed) or memo.get(needed)
                 if answer is None:
@@ -154,10 +164,17 @@ class Lowering:
                     return value
         return _select(Holds((compare(">=", position, ZERO),), DType.bool), value, value)
 
-    def _name(self, node: Node, value: Scalar) -> None:
-        origin, known = self.node_origins.get(node), self.origins.get(value)
-        if origin is not None and not isinstance(node, Input) and (known is None or (origin.name and not known.name)):
-            self.origins[value] = origin
+    def _name(self, node: Node, place: Place, value: Scalar) -> None:
+        """The first name wins, but that of a part says more than that of the whole."""
+        origin, known = self.node_origins.get(node), self.elements.get(value)
+        if origin is None or isinstance(node, Input):
+            return
+        if known is None:
+            self.elements[value] = Element(origin, node, place)
+        elif origin.name and known.origin.name and _is_part(node):
+            self.elements[value] = Element(Origin(origin.name, known.origin.span), node, place)
+        elif (merged := known.origin.merged(origin)) is not known.origin:
+            self.elements[value] = Element(merged, node, place)
 
     def _is_safe(self, tensor: Node, place: Place, predicate: Predicate) -> bool:
         """Whether an element, such as a row's statistic, is the same under a predicate as beside it, and exists."""
@@ -380,3 +397,9 @@ def _without_negation(op: str, args: list[Scalar], dtype: DType) -> Scalar:
         case ("add", [a, Apply("neg", (b,))]) | ("add", [Apply("neg", (b,)), a]):
             return Apply("sub", (a, b), dtype)
     return Apply(op, tuple(args), dtype)
+
+
+def _is_part(node: Node) -> bool:
+    while isinstance(node, Reshape):
+        node = node.x
+    return isinstance(node, Slice | Take)

@@ -9,6 +9,8 @@ from functools import cached_property
 from topsc.codegen.cost.target import Target
 from topsc.codegen.lower.buffers import Buffer, Placement, View
 from topsc.codegen.lower.indices import Var
+from topsc.codegen.lower.lowering import Element
+from topsc.codegen.lower.pieces import Piece
 from topsc.codegen.lower.scalars import Scalar
 from topsc.codegen.schedule.bodies import Body, Sweep, Task
 from topsc.codegen.schedule.fusion import Member
@@ -25,7 +27,7 @@ PARTS = symbol("parts")
 
 @dataclass(frozen=True)
 class SizeRole:
-    """What a size parameter is to its body: an `extent`, a `stride` or `offset` of a tensor, or some other `size`."""
+    """What a size parameter is to its body: a loop's `count`, a tensor's `stride` or `offset`, or another `size`."""
 
     role: str
     slot: int | None = None
@@ -37,7 +39,8 @@ class Arguments:
     """One use of a body, for the loop nest of these `members`.
 
     `sizes` has the value of each size parameter, and `tensors` that of each tensor parameter, by slot: a dtype stands
-    for the workspace. `columns` has the member behind each column task. The rest is for naming things.
+    for the workspace. `columns` has the member behind each column task, and `pieces` the piece behind each task. The
+    rest is for naming things.
     """
 
     members: tuple[Member, ...]
@@ -46,8 +49,8 @@ class Arguments:
     columns: tuple[Member, ...]
     roles: Mapping[Size, SizeRole]
     loops: Mapping[Var, list[Var]]
-    origins: Mapping[Scalar, Origin]
-    targets: tuple[Node, ...]
+    elements: Mapping[Scalar, Element]
+    pieces: tuple[Piece, ...]
 
     def value(self, parameter: Size) -> Size:
         return parameter if parameter.constant is not None else self.sizes[parameter]
@@ -90,7 +93,7 @@ class Group:
 
     A processor should hold `resident` of its programs at once.
     `slices` is by the number of a column task, and `buffers` has each slot's buffer in each use. `origins` says where
-    in the spec each task comes from, and `makes` names what they write.
+    in the spec each task comes from, `task_names` what it is called in each use, and `makes` names what they write.
     """
 
     tiling: Tiling
@@ -100,6 +103,7 @@ class Group:
     buffers: tuple[tuple[Buffer, ...], ...] = ()
     alignment: Alignment = Alignment()
     origins: tuple[Origin, ...] = ()
+    task_names: tuple[tuple[str | None, ...], ...] = ()
     makes: str = ""
 
     @property

@@ -32,7 +32,7 @@ def with_inherited_names(graph: Graph) -> dict[Node, Origin]:
         is_moved = isinstance(node, Reshape | Permute) or op in ("cast", "promote")
         is_joined = is_gradient and (isinstance(node, Concat) or op in ("add", "sub", "neg"))
         if isinstance(node, Reduce | Scatter) and not origin.name:
-            origins[node] = Origin(name, origin.span)
+            origins[node] = Origin(name, origin.span, origin.hint)
         elif (is_moved or is_joined) and (node, is_gradient) not in seen:
             seen.add((node, is_gradient))
             pending += [(operand, name, is_gradient) for operand in node.operands]
@@ -56,7 +56,7 @@ class Remarks:
 
     def makes(self, group: Group) -> str:
         written = [at for at, task in enumerate(group.body.tasks) if task.write]
-        return _listed([self.name(use.targets[at]) for use in group.uses for at in written])
+        return _listed([self.name(use.pieces[at].target) for use in group.uses for at in written])
 
     def reasons(
         self, nests: list[LoopNest], available: Container[Node], updated: Container[Node], number: int

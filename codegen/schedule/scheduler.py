@@ -30,6 +30,8 @@ from topsc.dsl.symbolic.sizes import ONE, product
 from topsc.dsl.text.names import unused_name
 from topsc.dsl.transforms.changes import changes, holds_indexed, is_indexed
 
+_UNKNOWN = Origin(None, None)
+
 
 def schedule(graph: Graph, placement: Placement, results: list[Buffer], facts: Facts, target: Target) -> Schedule:
     """`results` has the buffer of each of the graph's outputs."""
@@ -208,7 +210,7 @@ class _Scheduler:
             if piece in split:
                 self.pending += self.cutter.settle(split[piece])
                 for each in split[piece]:
-                    self.origins.setdefault(each.target, self.origins.get(piece.target, Origin(None, None)))
+                    self.origins.setdefault(each.target, self.origins.get(piece.target, _UNKNOWN))
                     self.reused |= {each.target} if piece.target in self.reused else set()
             elif piece in waiting:
                 self.pending.append(piece)
@@ -240,7 +242,7 @@ class _Scheduler:
             nest.prune(written)
             if nest.members:
                 self._check_scans(nest)
-                body, use = separate(nest, self.memory, written, self.updated, self.lowering.origins)
+                body, use = separate(nest, self.memory, written, self.updated, self.lowering.elements)
                 uses.setdefault(body, []).append(use)
         # Each listed use is a copy of its body, and Triton gives each copy buffers of its own.
         copies = sum(
@@ -283,8 +285,10 @@ class _Scheduler:
             tuple(workspace[tensor] if isinstance(tensor, DType) else self.memory.views[tensor].base for tensor in slot)
             for slot in slots
         )
-        origins = tuple(self.origins.get(target, Origin(None, None)) for target in group.uses[0].targets)
-        group = replace(group, buffers=buffers, origins=origins, makes=self.remarks.makes(group))
+        tasks = zip(*(use.pieces for use in group.uses), strict=True)
+        origins = [[self.origins.get(piece.target, _UNKNOWN) for piece in task] for task in tasks]
+        firsts, names = tuple(task[0] for task in origins), tuple(tuple(x.name for x in task) for task in origins)
+        group = replace(group, buffers=buffers, origins=firsts, task_names=names, makes=self.remarks.makes(group))
         alignment, reasons = align(group, self.facts)
         notes += reasons
         return replace(group, alignment=alignment)

@@ -21,7 +21,7 @@ from topsc.codegen.lower.indices import (
     index_of,
     weighted,
 )
-from topsc.codegen.lower.lowering import held_as
+from topsc.codegen.lower.lowering import Element, held_as
 from topsc.codegen.lower.memory import Memory
 from topsc.codegen.lower.pieces import Piece, Segment, major
 from topsc.codegen.lower.ranges import row_major
@@ -42,7 +42,7 @@ from topsc.codegen.schedule.dims import arrange
 from topsc.codegen.schedule.fusion import LoopNest, Member, is_resident
 from topsc.codegen.schedule.ir import Arguments, SizeRole
 from topsc.dsl.ir.dtypes import DType
-from topsc.dsl.ir.graph import Node, Origin
+from topsc.dsl.ir.graph import Node
 from topsc.dsl.symbolic.sizes import ZERO, Size, product, size, symbol
 
 
@@ -59,24 +59,28 @@ def partial_address(member: Member) -> Index:
 
 
 def separate(
-    nest: LoopNest, memory: Memory, written: Container[Node], updated: Container[Node], origins: Mapping[Scalar, Origin]
+    nest: LoopNest,
+    memory: Memory,
+    written: Container[Node],
+    updated: Container[Node],
+    elements: Mapping[Scalar, Element],
 ) -> tuple[Body, Arguments]:
     """`written` has the intermediate values that later launches read, and `updated` the results in inputs' memory."""
-    separator = _Separator(nest, memory, written, origins)
+    separator = _Separator(nest, memory, written, elements)
     return separator.body(updated), separator.arguments()
 
 
 class _Separator:
     def __init__(
-        self, nest: LoopNest, memory: Memory, written: Container[Node], origins: Mapping[Scalar, Origin]
+        self, nest: LoopNest, memory: Memory, written: Container[Node], elements: Mapping[Scalar, Element]
     ) -> None:
-        self.nest, self.memory, self.origins = nest, memory, origins
+        self.nest, self.memory, self.elements = nest, memory, elements
         self.sizes: dict[Size, Size] = {}
         self.roles: dict[Size, SizeRole] = {}
         self.merged: dict[Var, list[Var]] = {}
-        self.own_origins: dict[Scalar, Origin] = {}
+        self.own_elements: dict[Scalar, Element] = {}
         self.columns: list[Member] = []
-        self.targets: list[Node] = []
+        self.pieces: list[Piece] = []
         self.resident = {(m.piece.target, m.piece.place) for m in nest.members if is_resident(nest, m)}
         self.stored = [m.piece for m in nest.members if not m.partials and m.piece.target in written]
         self.values: dict[Scalar, Scalar] = {}
@@ -129,7 +133,7 @@ class _Separator:
             own = []
             for var in group:
                 name = Var(f"v{len(self.terms)}", _parameter(len(self.sizes)))
-                self._sized(loops.extents[var], SizeRole("extent", var=name))
+                self._sized(loops.extents[var], SizeRole("count", var=name))
                 self.terms[var], self.merged[name] = name, loops.merged[var]
                 own.append(name)
             extent = own[0].extent
@@ -253,8 +257,8 @@ class _Separator:
             self.values[value] = made
             if made not in self.stages:
                 self.stages[made] = max((self.stages[self.values[operand]] for operand in value.operands), default=0)
-            if value in self.origins:
-                self.own_origins.setdefault(made, self.origins[value])
+            if value in self.elements:
+                self.own_elements.setdefault(made, self.elements[value])
         return self.values[root]
 
     def _sweep(self, variables: tuple[Var, ...]) -> Sweep:
@@ -295,7 +299,7 @@ class _Separator:
                 terms, stage = (((), Total(len(tasks), dtype)),), stage + 1
                 self.stages[terms[0][1]] = stage
                 tasks.append(task)
-                self.targets.append(piece.target)
+                self.pieces.append(piece)
             if is_resident(self.nest, member):
                 self.totals[piece.target, piece.place] = self._converted(terms[0][1], dtype)
             if piece in self.stored:
@@ -315,11 +319,11 @@ class _Separator:
                 write = Write(*self._located(piece.target, piece, len(run)), held_as(piece.target), len(run))
                 terms = tuple(each.terms[0] for each in together)
                 tasks.append(replace(task, terms=terms, write=write, stage=max(each.stage for each in together)))
-                self.targets.append(piece.target)
+                self.pieces.append(piece)
         finishing = any(member.piece.finishing for member in self.nest.members)
         return Body(tuple(dict.fromkeys(self.dims.values())), tuple(tasks), self.nest.spread, finishing)
 
     def arguments(self) -> Arguments:
         """Once the body is made."""
-        named = self.roles, self.merged, self.own_origins, tuple(self.targets)
+        named = self.roles, self.merged, self.own_elements, tuple(self.pieces)
         return Arguments(tuple(self.nest.members), self.sizes, tuple(self.slots), tuple(self.columns), *named)

@@ -147,7 +147,8 @@ def dropout(context: Context, x: Node, p: Number, training: bool = True) -> Valu
     if context.random_numbers != 0:
         counter = Map("add", (counter, nodes.constant(context.random_numbers, DType.i64, x.shape)), DType.i64)
     context.random_numbers += product(x.shape)
-    kept = operators.binary(context, ">=", uniform(context, context.seed, counter), p)
+    kept = operators.binary(context, ">=", uniform(context, context.seed, context.hint("counter", counter)), p)
+    context.hint("kept", kept)
     # The scale stays finite at p = 1, where it multiplies gradients that are all zero.
     scale = scalars.real("/", 1.0, scalars.real("maximum", scalars.real("-", 1.0, p), 1e-30))
     return operators.where(context, kept, operators.binary(context, "*", x, scale), 0)

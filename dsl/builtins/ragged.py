@@ -55,12 +55,16 @@ def _offsets_of_each(context: Context, name: str, offsets: Nodes, rows: Sequence
     return checked
 
 
-def _start(offsets: Node, segments: Node) -> Node:
-    return Take(window(offsets, 0, 0, 1), segments, 0, True)
+def _segments(context: Context, offsets: Node, rows: Size) -> Node:
+    return context.hint("segment", segment_of_each(offsets, rows))
 
 
-def _stop(offsets: Node, segments: Node) -> Node:
-    return Take(window(offsets, 0, 1, 1), segments, 0, True)
+def _start(context: Context, offsets: Node, segments: Node) -> Node:
+    return context.hint("start", Take(window(offsets, 0, 0, 1), segments, 0, True))
+
+
+def _stop(context: Context, offsets: Node, segments: Node) -> Node:
+    return context.hint("stop", Take(window(offsets, 0, 1, 1), segments, 0, True))
 
 
 def _taken(context: Context, x: Node, rows: Node, named: Node) -> Node:
@@ -70,13 +74,14 @@ def _taken(context: Context, x: Node, rows: Node, named: Node) -> Node:
 def _joined(context: Context, xs: Nodes, offsets: Nodes) -> list[Node]:
     rows = total(x.shape[0] for x in xs)
     joint = reduce(add, offsets)
-    segments = segment_of_each(joint, rows)
-    place = sub(Iota(rows), reduce(add, (_start(each, segments) for each in offsets)))
+    segments = _segments(context, joint, rows)
+    place = sub(Iota(rows), reduce(add, (_start(context, each, segments) for each in offsets)))
     result = None
     for x, own in zip(xs, offsets, strict=True):
-        start = _start(own, segments)
-        length = sub(_stop(own, segments), start)
-        named = apply("and", apply("ge", place, 0), apply("lt", place, length))
+        start = _start(context, own, segments)
+        length = context.hint("length", sub(_stop(context, own, segments), start))
+        context.hint("place", place)
+        named = context.hint("inside", apply("and", apply("ge", place, 0), apply("lt", place, length)))
         part = _taken(context, x, add(start, place), named)
         result = part if result is None else where(along(named, 0, part.shape), part, result)
         place = sub(place, length)
@@ -88,9 +93,9 @@ def _parted(context: Context, x: Node, offsets: Nodes, sizes: Sequence[Size]) ->
     """A row moves on by all that the earlier parts have up to its segment's end, and the later ones before it."""
     parts = []
     for number, rows in enumerate(sizes):
-        segments = segment_of_each(offsets[number], rows)
-        before = [_stop(each, segments) for each in offsets[:number]]
-        before += [_start(each, segments) for each in offsets[number + 1 :]]
+        segments = _segments(context, offsets[number], rows)
+        before = [_stop(context, each, segments) for each in offsets[:number]]
+        before += [_start(context, each, segments) for each in offsets[number + 1 :]]
         parts.append(_taken(context, x, reduce(add, [Iota(rows), *before]), apply("ne", segments, NOWHERE)))
     return parts
 
@@ -102,8 +107,8 @@ def _padded(context: Context, x: Node, offsets: Node, length: Size) -> list[Node
 
 
 def _packed(context: Context, x: Node, offsets: Node, rows: Size) -> list[Node]:
-    segments, length = segment_of_each(offsets, rows), x.shape[1]
-    place = sub(Iota(rows), _start(offsets, segments))
+    segments, length = _segments(context, offsets, rows), x.shape[1]
+    place = context.hint("place", sub(Iota(rows), _start(context, offsets, segments)))
     named = apply("and", apply("ne", segments, NOWHERE), apply("lt", place, length))
     flat = nodes.reshape(x, [x.shape[0] * length, *x.shape[2:]])
     return [_taken(context, flat, add(mul(apply("maximum", segments, 0), length), place), named)]

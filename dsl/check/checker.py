@@ -12,7 +12,7 @@ from topsc.dsl.builtins import BUILTINS, Builtin
 from topsc.dsl.check import arguments, endings, matching
 from topsc.dsl.check.definition import Definition
 from topsc.dsl.check.matching import Scope
-from topsc.dsl.ir.graph import Input, Node, Origin
+from topsc.dsl.ir.graph import Input, Map, Node, Origin
 from topsc.dsl.semantics import equating, hints, indexing, operators
 from topsc.dsl.semantics.context import Context
 from topsc.dsl.semantics.promotion import DTYPE_NAMES, torch_dtype
@@ -131,7 +131,9 @@ class Checker:
         self._claim([value])
         for name, item in self._unpack(target, value) if target else ():
             self.scope[name] = item
-            if isinstance(item, Node) and not self.in_prelude:
+            if isinstance(item, Node) and self.in_prelude:
+                self.context.hint(name, item)
+            elif isinstance(item, Node):
                 if self.depth == 0 and not isinstance(item, Input):
                     self.context.names[item] = name
                 if self.context.origins[item].name is None:
@@ -442,7 +444,7 @@ class Checker:
         self.context.steps += _STEPS_FOR_A_CALL // (4 if isinstance(callee, Builtin) else 1)
         try:
             if isinstance(callee, Builtin):
-                return callee.call(self.context, values, names_on_left)
+                return self._hinted(callee.call(self.context, values, names_on_left), callee.name, values)
             if not callee.sound:
                 return UNKNOWN
             scope = matching.bind_parameters(self.context, callee.name, callee.signature, values, callee.in_prelude)
@@ -464,7 +466,14 @@ class Checker:
             mistake.span, mistake.spelling = node.span, False
             raise
         self.scope |= {name: inner.stored[parameter] for parameter, name in changed.items()}
-        return value
+        return self._hinted(value, callee.name, values)
+
+    def _hinted(self, result: Value, op: str, given: Scope) -> Value:
+        """Notes the op that made a result, unless that only chooses or converts, which says nothing of the value."""
+        is_telling = isinstance(result, Map) and result.op not in ("cast", "promote", "detach") and op != "where"
+        if is_telling and not any(result is argument for argument in given.values()):
+            self.context.hint(op.lstrip("_"), result)
+        return result
 
     def _mut_arguments(
         self, callee: Definition, given: Mapping[str, syntax.Expression], values: Scope

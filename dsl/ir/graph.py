@@ -355,10 +355,20 @@ def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda nod
 
 @dataclass(frozen=True)
 class Origin:
-    """What the user called a value, if anything, and the statement that it comes from."""
+    """What the user called a value, if anything, and the statement that it comes from.
+
+    `hint` is what a kernel may call a value that has no name: the op whose result it is, or `d_` and that.
+    """
 
     name: str | None
     span: Span | None
+    hint: str | None = None
+
+    def merged(self, other: Origin) -> Origin:
+        """That of a value with both origins: the first name wins, and else the first hint."""
+        if self.name or not (other.name or (other.hint and not self.hint)):
+            return self
+        return other if other.name else Origin(None, self.span, other.hint)
 
 
 class Rounding(Enum):

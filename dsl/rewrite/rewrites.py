@@ -55,7 +55,7 @@ class Simplifier:
             if own is None:
                 self._credit(node, inherited)
             elif own.span is not None:
-                inherited = own if own.name is None else Origin(None, own.span)
+                inherited = own if own.name is None and own.hint is None else Origin(None, own.span)
             if node not in self._next:
                 waiting = [operand for operand in node.operands if operand not in simplest]
                 step = self._rewritten(node, EARLY_RULES) if waiting else self._step(node)
@@ -98,8 +98,7 @@ class Simplifier:
         if origin is None or isinstance(node, Input) or constant_under(node) is not None:
             return
         known = self.origins.get(node)
-        if known is None or (known.name is None and origin.name is not None):
-            self.origins[node] = origin
+        self.origins[node] = origin if known is None else known.merged(origin)
 
 
 def _keeping_ones(replacements: dict[Node, Node]) -> dict[Node, Node]:

@@ -57,6 +57,7 @@ class Context:
         self.statement: Span | None = None
         self.origins: dict[Node, Origin] = {}
         self.names: dict[Node, str] = {}
+        self.hints: dict[Node, str] = {}  # for the origins of nodes that are yet to be claimed
         self.mentioned: set[Symbol] = set()
         self.ellipsis: Shape = ()
         self.elastic: set[Symbol] = set()  # axes of `tensor` and `list` parameters, which broadcast when they are 1
@@ -259,8 +260,13 @@ class Context:
         origin, pending = Origin(None, span), list(roots)
         while pending:
             if (node := pending.pop()) not in self.origins:
-                self.origins[node] = origin
+                self.origins[node] = Origin(None, span, self.hints[node]) if node in self.hints else origin
                 pending += node.operands
+
+    def hint(self, word: str, node: Node) -> Node:
+        """Says what a kernel may call a node, if the spec gives it no name."""
+        self.hints[node] = word
+        return node
 
     def name(self, node: Node, otherwise: str = "the tensor") -> str:
         return self.names.get(node, otherwise)

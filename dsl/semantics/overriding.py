@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from topsc.dsl.ir.algebra import promote, substitute
-from topsc.dsl.ir.graph import Custom, Graph, Input, Node, Output, topological
+from topsc.dsl.ir.graph import Custom, Graph, Input, Node, Origin, Output, topological
 from topsc.dsl.semantics.context import Context
 
 
@@ -31,6 +31,8 @@ def with_gradients(
         Output(f"d_{own.name}", promote(new[gradient], own.dtype), like=own.name)
         for own, (_, gradient) in zip(formals, gradients, strict=False)
     )
-    origins = {new[node]: context.origins[node] for node in read if node in context.origins and node not in args}
+    inner = [node for node in read if node not in args]
+    origins = {new[node]: Origin(None, None, context.hints[node]) for node in inner if node in context.hints}
+    origins |= {new[node]: context.origins[node] for node in inner if node in context.origins}
     rule = Graph("backward", (*formals, *cotangents), outputs, origins)
     return [Custom(x, tuple(args), rule, number) if x.dtype.is_float else x for number, x in enumerate(results)]

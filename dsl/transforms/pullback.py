@@ -41,7 +41,8 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], wanted: Iterable[Node], simpli
 
     def cotangent_of(node: Node) -> Node:
         primal = simplifier.origins.get(node, Origin(None, None))
-        return simplifier(add_up(terms.pop(node)), Origin(primal.name and f"d_{primal.name}", primal.span))
+        origin = Origin(primal.name and f"d_{primal.name}", primal.span, primal.hint and f"d_{primal.hint}")
+        return simplifier(add_up(terms.pop(node)), origin)
 
     for node in reversed(order):
         if isinstance(node, Custom):  # it waits for all the results of its function

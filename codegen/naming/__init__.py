@@ -1,0 +1,1 @@
+"""What a kernel calls its tensors, loops, sizes and values."""
