@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from topsc.codegen.lower.indices import ORIGIN, Choice, Index, Lookup, Place, Predicate, Probe, Var, compare, index_of
 from topsc.codegen.lower.ranges import Partition, Ranges, row_major, unroll
@@ -46,8 +47,7 @@ LOADED = (Input, Reduce, Scatter, Put)
 _NARROW = 1 << 29  # within which an index and each of its terms fit in 32 bits
 
 
-@dataclass(frozen=True)
-class Element:
+class Element(NamedTuple):
     """The node and the place that a scalar is best known as."""
 
     origin: Origin
