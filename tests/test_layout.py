@@ -15,7 +15,7 @@ ORDER = """
     dsl.semantics dsl.builtins dsl.check
     codegen.cost codegen.lower codegen.schedule codegen.analysis codegen.naming codegen.kernel codegen.emit codegen
     runtime runtime.host runtime.launch runtime.programs runtime.dispatch runtime.call runtime.distributed
-    reports api accuracy optimizers capture.aten capture.trace capture.regions capture
+    reports api accuracy optimizers capture.steering capture.aten capture.trace capture.regions capture
     export export.support export.variants export.writers export.package bench cli cli.commands
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "src" / "topsc"

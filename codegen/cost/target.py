@@ -19,14 +19,12 @@ class Target:
     full_warps: int = 32  # a program of so many is usually alone on its processor
     cache: int = 50 << 20  # bytes of the last cache before DRAM
     buffers: int = 0  # bytes of a processor's shared memory that pipelined loops may fill by asynchronous copies
+    program_buffers: int = 1 << 30  # how many of those one program may take
     workspaces: int = 0  # so many split reductions of a step get a buffer each; more share one
 
     def portable(self) -> "Target":
-        """For kernels that must launch on any chip: some have 64 KiB of shared memory, and some 64 threads a warp.
-
-        No planner goes with them, so a caller leaves a reduction out by giving it no workspace.
-        """
-        return replace(self, buffers=min(self.buffers, 48 << 10), full_warps=16, workspaces=self.branches)
+        """For kernels that must launch on any chip: some have 64 KiB of shared memory, and some 64 threads a warp."""
+        return replace(self, program_buffers=48 << 10, full_warps=16)
 
 
 TARGETS = {

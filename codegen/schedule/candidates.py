@@ -275,7 +275,7 @@ class Tiler:
         ):
             return
         for tiling in (replace(each, depth=depth) for each in plain for depth in _DEPTHS):
-            if 0 < self._profile.demand(tiling).buffers <= self.target.buffers:
+            if 0 < self._profile.demand(tiling).buffers <= min(self.target.buffers, self.target.program_buffers):
                 yield tiling
 
     @cached_property

@@ -249,7 +249,8 @@ class _Scheduler:
         copies = sum(
             len(own) if len(own) <= self.target.branches else 1 for body, own in uses.items() if body.reductions
         )
-        target = replace(self.target, buffers=self.target.buffers // max(1, copies))
+        buffers, own_buffers = (n // max(1, copies) for n in (self.target.buffers, self.target.program_buffers))
+        target = replace(self.target, buffers=buffers, program_buffers=own_buffers)
         tilers = [Tiler(body, own, self.facts, target) for body, own in uses.items()]
         warps = self.target.warps or max(tiler.wanted_warps() for tiler in tilers)
         groups, split = lay_out(fuser.partials, [tiler.tile(warps) for tiler in tilers])

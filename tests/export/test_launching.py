@@ -7,11 +7,9 @@ from irregular_ops import IRREGULAR
 from stand_in import stand_in
 from standalone import agree, export, leaf, load, spaced, without_gaps, words_for
 from torch.utils._pytree import tree_map_only
-from watching import shrunk
 
 import topsc
 from topsc.codegen import planner
-from topsc.codegen.cost.target import TARGETS
 
 QUICK = {"swiglu", "add_rms_norm"}
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
@@ -114,8 +112,7 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
     arguments = without_gaps(case.arguments(case.full, torch.bfloat16, "meta"))
     kernels = load(export(tmp_path, file_of(name), name, *words_for(arguments, CONSTANTS)))
     kernels._launch = compile_only
-    with shrunk(**vars(TARGETS["sm_90"].portable())):
-        report = op_of(name).inspect(**arguments)
+    report = op_of(name).inspect(**arguments)
     with stand_in(values=False):
         both_passes(arguments)
         for (kernel, ptx), launch in zip(compiled, (*report.forward, *report.backward), strict=True):
@@ -130,9 +127,10 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES | IRREGULAR]
 )
 def test_a_workload_at_its_production_sizes_has_the_launches_and_bytes_of_the_loaded_op(name, tmp_path, monkeypatch):
-    def planning(graph, facts, *rest, plan=planner.plan):
-        made = plan(graph, facts, *rest)
-        costs.extend([] if facts.general else [launch.cost(facts.values) for launch in made.launches])
+    def planning(graph, facts, target, *rest, plan=planner.plan):
+        made = plan(graph, facts, target, *rest)
+        if not facts.general and target != target.portable():
+            costs.extend(launch.cost(facts.values) for launch in made.launches)
         return made
 
     case, costs, launched = (CASES | IRREGULAR)[name], [], []
@@ -141,17 +139,19 @@ def test_a_workload_at_its_production_sizes_has_the_launches_and_bytes_of_the_lo
     constants = [key for key, value in arguments.items() if not any(x.requires_grad for x in tensors(value))]
     monkeypatch.setattr(planner, "plan", planning)
     kernels = load(export(tmp_path, file_of(name), name, *words_for(arguments, constants)))
-    kernels._launch = lambda kernel, *rest, **options: launched.append(kernel.__name__)
+    kernels._launch = lambda kernel, programs, *rest, **options: programs and launched.append(kernel.__name__)
     if results := [result for result in tensors(getattr(kernels, name)(**arguments)) if result.requires_grad]:
         torch.autograd.backward(results, [torch.empty_like(result) for result in results])
 
     loaded = [*report.forward, *report.backward]
-    assert len(launched) == len(loaded) and not any("general" in each for each in launched), launched
+    assert len(launched) == len(loaded) and not any("general" in each or "any_chip" in each for each in launched), (
+        launched
+    )
     ours, theirs = (sum(each.bytes_read + each.bytes_written for each in side) for side in (costs, loaded))
     assert ours == theirs
 
 
-def test_a_module_asks_no_more_of_a_chip_than_any_has(tmp_path, monkeypatch):
+def test_a_module_asks_no_more_of_another_chip_than_any_has(tmp_path, monkeypatch):
     def compile_only(kernel, programs, device, *arguments, **options):
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.dtype, arguments)
         compiled.append(kernel.warmup(*arguments, grid=(1,), **options))
@@ -159,7 +159,7 @@ def test_a_module_asks_no_more_of_a_chip_than_any_has(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     spec, compiled = "op f(x: [N, D], w: [D], y: [N, V]) { return rms_norm(x) * w, softmax(y) }", []
     kernels = load(export(tmp_path, spec, "N=8192", "D=4096", "V=131072"))
-    kernels._launch = compile_only
+    kernels._launch, kernels._is_chip = compile_only, lambda device, arch: False
     shapes = (8192, 4096), (4096,), (8192, 131072)
     with stand_in(values=False):
         results = kernels.f(*(torch.empty(s, dtype=torch.bfloat16, device="meta", requires_grad=True) for s in shapes))

@@ -15,12 +15,12 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils.weak import WeakIdKeyDictionary
 
 from topsc.capture import coverage, tracing
-from topsc.capture.as_eager import fusing_with
-from topsc.capture.blocks import blocks
 from topsc.capture.explanation import Explanation
 from topsc.capture.observing import Observer
 from topsc.capture.programs import fuse_program
-from topsc.capture.wrappers import knows_itself, rewrapped
+from topsc.capture.steering.as_eager import fusing_with
+from topsc.capture.steering.blocks import blocks
+from topsc.capture.steering.wrappers import knows_itself, rewrapped
 from topsc.optimizers.fusing import fuse_optimizer
 
 Target = TypeVar("Target")

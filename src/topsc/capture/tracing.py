@@ -19,9 +19,10 @@ from torch._guards import CompileId
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import as_eager, coverage, loops, recomputing
+from topsc.capture import coverage
 from topsc.capture.backend import compile_graph
-from topsc.capture.blocks import blocks
+from topsc.capture.steering import as_eager, loops, recomputing
+from topsc.capture.steering.blocks import blocks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from topsc.codegen.cost.target import TARGETS
 from topsc.dsl.check.spec import Spec, TensorType
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.semantics.settings import USUAL
@@ -61,7 +60,7 @@ def _dtypes(arguments: Mapping[str, Any]) -> Iterator[DType]:
 def _guards(variant: Variant, arch: str) -> list[Relation]:
     if not (variant.tunings and variant.instance.graph.outputs):
         return []
-    return [guard for branch in plan_passes(variant, TARGETS[arch].portable()).branches for guard in branch.guards]
+    return [guard for branch in plan_passes(variant, arch).branches for guard in branch.guards]
 
 
 class _Sizes:

@@ -1,6 +1,14 @@
 """How an exported module launches a kernel."""
 
 SOURCE = '''
+def _is_chip(device, arch):
+    """The interpreter passes for any chip. A fake device, which may not exist, passes for none."""
+    if device.type != "cuda" or (_is_traced() and not _is_functionalised()):
+        return device.type != "cuda"
+    chip = torch.cuda.get_device_properties(device)
+    return arch == (chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}")
+
+
 def _table(entries, dtype, device):
     if _is_traced():
         return None

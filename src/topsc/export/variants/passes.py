@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from topsc.codegen import planner
-from topsc.codegen.cost.target import Target
+from topsc.codegen.cost.target import TARGETS, Target
 from topsc.codegen.kernel.ir import Store
-from topsc.codegen.kernel.parameters import PointerTable
+from topsc.codegen.kernel.parameters import Constexpr, PointerTable
 from topsc.codegen.lower import layouts
 from topsc.codegen.lower.buffers import Buffer, Placement, View, address_name, stride_name
-from topsc.codegen.plan import Plan
+from topsc.codegen.plan import Launch, Plan
 from topsc.dsl.ir.algebra import apply, full, where, zeros
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import (
@@ -47,7 +47,8 @@ Orders = Mapping[str, tuple[int, ...]]
 class Branch:
     """A plan, and the calls that it serves. `dense` has the order in memory of the tensors that must have no gaps.
 
-    `role` goes into its kernels' names, and is empty for the first tuned plan. A general one has no guards.
+    `role` goes into its kernels' names, and is empty for the first tuned plan. A general one has no guards. One
+    with an `arch` asks more of a chip than some have, and serves only that one.
     """
 
     plan: Plan
@@ -56,6 +57,7 @@ class Branch:
     role: str
     guards: tuple[Relation, ...] = ()
     dense: Orders = field(default_factory=dict)
+    arch: str | None = None
 
     @property
     def depends_on_timing(self) -> bool:
@@ -112,7 +114,7 @@ def presence_name(cotangent: str) -> str:
     return f"{cotangent}.given"
 
 
-def plan_passes(variant: Variant, target: Target) -> Passes:
+def plan_passes(variant: Variant, arch: str) -> Passes:
     written = variant.instance.graph
     typing = variant.floats
     has_own_rounding = typing is not None and len(typing.groups) > 1
@@ -137,7 +139,7 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
         given = zip(graph.inputs, variant.instance.sources, strict=True)
         orders = {x.name: tuning.orders[s.parameter] for x, s in given if s.parameter and s.parameter in tuning.orders}
         tunings.append(Tuning(tuning.values, orders))
-    forward = _plan_pass(variant, graph, tunings, target, lambda graph: graph)
+    forward = _plan_pass(variant, graph, tunings, arch, lambda graph: graph)
     backward = None
     if derived:
 
@@ -145,7 +147,7 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
             return _with_absences(replace(derived, graph=core), len(live)) if has_linear_gradients(graph) else core
 
         tunings = [_for_backward(tuning, graph, derived) for tuning in tunings]
-        backward = _plan_pass(variant, derived.graph, tunings, target, in_general)
+        backward = _plan_pass(variant, derived.graph, tunings, arch, in_general)
 
     passes = Passes(forward, backward, derived, reaching, typing)
     parameters = (p for branch in passes.branches for launch in branch.plan.launches for p in launch.parameters)
@@ -157,7 +159,7 @@ def plan_passes(variant: Variant, target: Target) -> Passes:
 
 
 def _plan_pass(
-    variant: Variant, graph: Graph, tunings: Sequence[Tuning], target: Target, in_general: Callable[[Graph], Graph]
+    variant: Variant, graph: Graph, tunings: Sequence[Tuning], arch: str, in_general: Callable[[Graph], Graph]
 ) -> Pass:
     """What a loaded op would give as a view in one of these calls is made by slicing and reshaping in all."""
     graph = values_only(graph)
@@ -182,13 +184,28 @@ def _plan_pass(
         if output.like or channel_sources(output.node)
     )
     core, branches = replace(graph, outputs=(*stored, *graph.updates.values())), []
+    # A call leaves a reduction out by giving it no workspace, so each has its own.
+    target = replace(TARGETS[arch], workspaces=TARGETS[arch].branches)
     if core.outputs:
         for number, tuning in enumerate(tunings, 1):
-            branches.append(_tuned(core, tuning, following, target, f"tuning{number}" if number > 1 else ""))
-        branches += _general(_ordered(in_general(core), {}), variant.values, following, target)
+            role = f"tuning{number}" if number > 1 else ""
+            own, anywhere = (_tuned(core, tuning, following, each, role) for each in (target, target.portable()))
+            if _launched(own) == _launched(anywhere):
+                branches.append(anywhere)
+            else:
+                branches += [replace(own, arch=arch), replace(anywhere, role=f"{role}_any_chip".lstrip("_"))]
+        branches += _general(_ordered(in_general(core), {}), variant.values, following, target.portable())
         if not branches[-1].plan.launches:
             branches = branches[-1:]
     return Pass(graph, stored, routes, branches, following)
+
+
+def _blocks(launch: Launch) -> list[Constexpr]:
+    return [parameter for parameter in launch.parameters if isinstance(parameter, Constexpr)]
+
+
+def _launched(branch: Branch) -> list[object]:
+    return [(launch.source, launch.options, launch.programs, _blocks(launch)) for launch in branch.plan.launches]
 
 
 def _for_backward(tuning: Tuning, forward: Graph, derived: Backward) -> Tuning:

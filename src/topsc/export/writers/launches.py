@@ -99,6 +99,8 @@ class LauncherWriter:
             alike.setdefault("" if list(order) == sorted(order) else f", order={order}", []).append(name)
         for keyword, names in alike.items():
             tests.append(f"{self.names.helper('are_dense')}({', '.join(map(self.variables.tensor, names))}{keyword})")
+        if branch.arch:
+            tests.append(f"{self.names.helper('is_chip')}({self.variables.device}, {quoted(branch.arch)})")
         if branch.depends_on_timing and not is_last:
             tests.append(f"not {self.variables.torch}.are_deterministic_algorithms_enabled()")
         return tests

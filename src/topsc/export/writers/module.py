@@ -8,7 +8,6 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from topsc.codegen.cost.target import TARGETS
 from topsc.dsl.check.spec import Spec
 from topsc.dsl.text.wrap import INDENT, WIDTH, laid_out
 from topsc.export.support import definitions
@@ -48,7 +47,7 @@ def write_module(requests: Sequence[VariantRequest], arch: str) -> str:
             if not variant.instance.graph.outputs:
                 served.append(Served(variant, variant.floats, None))
                 continue
-            passes = plan_passes(variant, TARGETS[arch].portable())
+            passes = plan_passes(variant, arch)
             function = write_function(variant, passes, local, kernels)
             passes_text += [function.lines, *(each.lines for each in function.launchers), *kernels.take_new()]
             served.append(Served(variant, passes.floats, function))

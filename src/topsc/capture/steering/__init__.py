@@ -1,0 +1,1 @@
+"""Steers Dynamo: where graphs start and end, and which branches it traces."""
