@@ -19,9 +19,9 @@ from torch._guards import CompileId
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from topsc.capture import coverage
+from topsc.capture import coverage, recomputing
 from topsc.capture.backend import compile_graph
-from topsc.capture.steering import as_eager, loops, recomputing
+from topsc.capture.steering import as_eager, loops
 from topsc.capture.steering.blocks import blocks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
