@@ -169,10 +169,16 @@ def _neighbours(spec: Spec, arguments: Mapping[str, Any]) -> Iterator[Mapping[st
                     extent = axis.size.evaluate(call.values) if value.shape[place] == 1 else 1
                     shape = (*value.shape[:place], extent, *value.shape[place + 1 :])
                     yield {**arguments, name: replace(value, shape=shape)}
-    fixed = fixed_parameters(spec, call.instance)
+    axis_name = spec.definition.signature.axis_name
+    unchanging = fixed_parameters(spec, call.instance).keys() | {
+        axis_name(parameter.name, index, place)
+        for parameter in spec.parameters
+        for index, item in enumerate(arguments[parameter.name] or () if parameter.kind == "list" else ())
+        for place in range(len(item.shape))
+    }
     for guard in call.instance.guards:
         sides = [host_floats.evaluate(side, call.values) for side in (guard.left, guard.right)]
-        for name in sorted(symbols_of(guard) - fixed.keys()):
+        for name in sorted(symbols_of(guard) - unchanging):
             now = call.values[name]
             steps = (1, -1) if type(now) is int else (0.25, -0.25)
             numbers = [*(side + step for side in sides for step in (0, *steps)), 0, 1, 2, 2 * now, now + steps[0]]

@@ -68,7 +68,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Pass:
+class PlannedPass:
     """Every branch fills the same `stored` outputs, and `routes` lead from those and the inputs to the graph's results.
 
     `following` names the stored outputs whose layout follows an input's, so that the host works it out.
@@ -93,8 +93,8 @@ class Passes:
     `floats` is the kind's own, or narrower where a kernel finds its tensors through a table, which has one type.
     """
 
-    forward: Pass
-    backward: Pass | None
+    forward: PlannedPass
+    backward: PlannedPass | None
     derived: Backward | None
     reaching: Mapping[str, tuple[int, ...]]
     floats: floats.FloatGroups | None
@@ -160,7 +160,7 @@ def plan_passes(variant: Variant, arch: str) -> Passes:
 
 def _plan_pass(
     variant: Variant, graph: Graph, tunings: Sequence[Tuning], arch: str, in_general: Callable[[Graph], Graph]
-) -> Pass:
+) -> PlannedPass:
     """What a loaded op would give as a view in one of these calls is made by slicing and reshaping in all."""
     graph = values_only(graph)
     viewed = {
@@ -197,7 +197,7 @@ def _plan_pass(
         branches += _general(_ordered(in_general(core), {}), variant.values, following, target.portable())
         if not branches[-1].plan.launches:
             branches = branches[-1:]
-    return Pass(graph, stored, routes, branches, following)
+    return PlannedPass(graph, stored, routes, branches, following)
 
 
 def _blocks(launch: Launch) -> list[Constexpr]:

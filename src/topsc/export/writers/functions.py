@@ -14,7 +14,7 @@ from topsc.dsl.symbolic.sizes import Shape
 from topsc.dsl.text.wrap import WIDTH
 from topsc.export.variants.calls import Variant
 from topsc.export.variants.needs import Names, Needs
-from topsc.export.variants.passes import Pass, Passes
+from topsc.export.variants.passes import Passes, PlannedPass
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
 from topsc.export.writers.launches import Launcher, LauncherWriter
@@ -115,7 +115,7 @@ def _flattened_inputs(variant: Variant) -> set[str]:
 class _Method:
     """The statements of `forward` or `backward`. A result is known by its number in the pass's graph."""
 
-    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels) -> None:
+    def __init__(self, variables: Variables, plans: PlannedPass, kernels: Kernels) -> None:
         self.variables, self.plans, self.kernels = variables, plans, kernels
         self.variant, self.passes, self.names = variables.variant, variables.passes, variables.names
         self.block, self.tensor = variables.block(), variables.tensor
@@ -211,7 +211,7 @@ class _Forward(_Method):
 
 
 class _Backward(_Method):
-    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels) -> None:
+    def __init__(self, variables: Variables, plans: PlannedPass, kernels: Kernels) -> None:
         super().__init__(variables, plans, kernels)
         assert self.passes.derived
         self.derived, self.needs = self.passes.derived, variables.needs

@@ -15,7 +15,7 @@ from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
 from topsc.dsl.symbolic.sizes import Opaque, Size
 from topsc.export.variants.guards import Divisors
-from topsc.export.variants.passes import Branch, Pass, channel_sources
+from topsc.export.variants.passes import Branch, PlannedPass, channel_sources
 from topsc.export.writers.fitting import Fitting
 from topsc.export.writers.formulas import Block
 from topsc.export.writers.kernels import Kernels
@@ -45,7 +45,9 @@ class Launcher:
 class LauncherWriter:
     """`demands` are what a tuned plan asks of a call, beyond its guards."""
 
-    def __init__(self, variables: Variables, plans: Pass, kernels: Kernels, title: str, demands: Sequence[str]) -> None:
+    def __init__(
+        self, variables: Variables, plans: PlannedPass, kernels: Kernels, title: str, demands: Sequence[str]
+    ) -> None:
         self.variables, self.plans, self.kernels, self.title, self.demands = variables, plans, kernels, title, demands
         self.variant, self.names, self.needs = variables.variant, variables.names, variables.needs
         self.block = variables.block()
