@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from math import prod
 from typing import Any
 from unittest.mock import patch
@@ -58,6 +59,8 @@ class Footprint:
         marks = np.zeros(0, bool)
         for index, *masks in accesses:  # enumerate masked and non-affine variables; a strided view covers the others
             hard = list(set().union(*(term.free_symbols for term in [*masks, *index.atoms(sympy.Function)])))
+            flipped = [v for v in index.free_symbols - set(hard) if index.coeff(v) < 0]
+            index = sympy.expand(index.subs({v: self.ranges[v] - 1 - v for v in flipped}))
             easy = sorted(index.free_symbols - set(hard), key=lambda v: -index.coeff(v))
             shape, strides = [self.ranges[v] for v in easy], [int(index.coeff(v)) for v in easy]
             if len(accesses) == 1 and not hard:
@@ -119,7 +122,7 @@ def launches(kernel: Any) -> list[int]:
     return [total + partials, *after]
 
 
-def extern_bytes(graph: Any) -> list[int]:
+def extern_bytes(graph: Any, counts: Callable[[Any], bool] = lambda op: True) -> list[int]:
     """The bytes of each op that it leaves to ATen, taken as one launch that touches each tensor once.
 
     Of a tensor that it writes in place, it touches no more than the largest of the others.
@@ -130,7 +133,7 @@ def extern_bytes(graph: Any) -> list[int]:
 
     moved = []
     for op in (node.node for node in graph.scheduler.nodes if node.is_extern()):
-        if not isinstance(op, ir.MultiOutput):
+        if not isinstance(op, ir.MultiOutput) and counts(op):
             written = [x for x in op.inputs if x.get_name() in op.get_mutation_names()]
             others = sizes([x for x in op.inputs if x not in written] + list(getattr(op, "outputs", None) or [op]))
             moved.append(sum(others) + sum(min(size, max(others)) for size in sizes(written)))

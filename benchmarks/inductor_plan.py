@@ -66,15 +66,16 @@ def pretend_h100() -> Iterator[None]:
         patch(f"{interface}.Worker.get_device_properties", properties),
         patch.multiple(interface, get_device_properties=properties, is_available=yes, is_bf16_supported=yes),
         patch("torch.utils._triton.triton_hash_with_backend", str),
+        patch("torch._inductor.scheduler.has_triton", yes),  # it remembers its first answer
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1, joint_graph_constant_folding=False),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
     ):
         yield
 
 
-def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
-    """The bytes of each launch of each pass, and the seconds of tracing, scheduling and writing the source."""
-    from inductor_bytes import extern_bytes, launches, read_again
+@contextmanager
+def planning() -> Iterator[tuple[list[Any], list[tuple[Any, Any]]]]:
+    """Inductor stops once it has a graph's source. Gives the graphs, and each kernel with its graph."""
     from torch._inductor.codegen.triton_combo_kernel import ComboKernel, TritonKernel, V
 
     graphs, kernels = [], []
@@ -96,15 +97,23 @@ def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
 
         return patch.object(kind, "call_kernel", spy)
 
-    with torch._subclasses.FakeTensorMode():
-        arguments = case.arguments(sizes, torch.bfloat16, "cuda:0")
     with (
         pretend_h100(),
         patch("torch._inductor.graph.GraphLowering.compile_to_module", generate),
         spying(TritonKernel),
         spying(ComboKernel),
-        suppress(Generated),
     ):
+        yield graphs, kernels
+
+
+def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
+    """The bytes of each launch of each pass, and the seconds of tracing, scheduling and writing the source."""
+    from inductor_bytes import extern_bytes, launches, read_again
+    from torch._inductor.virtualized import V
+
+    with torch._subclasses.FakeTensorMode():
+        arguments = case.arguments(sizes, torch.bfloat16, "cuda:0")
+    with planning() as (graphs, kernels), suppress(Generated):
         torch.compiler.reset()
         start = time.perf_counter()
         torch.compile(case.reference, fullgraph=True, dynamic=False)(**arguments)
@@ -121,9 +130,16 @@ def plan(case: Case, sizes: tuple[int, ...]) -> dict[str, Any]:
     return {"passes": moved, "again": again, "seconds": seconds}
 
 
+def missing() -> str | None:
+    """Why nothing can be planned here, if that is so."""
+    if torch.__version__.startswith("2.14.") and torch.version.cuda:
+        return None
+    return f"it needs a CUDA build of torch 2.14, not {torch.__version__}"
+
+
 def main() -> int:
-    if not (torch.__version__.startswith("2.14.") and torch.version.cuda):
-        print(json.dumps({"failure": f"it needs a CUDA build of torch 2.14, not {torch.__version__}"}), flush=True)
+    if reason := missing():
+        print(json.dumps({"failure": reason}), flush=True)
         return 1
     with redirect_stdout(sys.stderr):  # a process's first compilation also imports most of Inductor
         plan(workloads.ALL["add_rms_norm"], workloads.ALL["add_rms_norm"].small)
