@@ -24,7 +24,11 @@ from torch.utils._pytree import tree_map_only
 
 _CUDA = torch.device("cuda:0")
 _HEAVY = re.compile(r"\.(add|b|badd)?mm\b|grouped_mm|convolution|pool|attention")
-_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_ABSORBING = {
+    torch.ops.aten.convolution.default,
+    torch.ops.aten.convolution_backward.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+}
 
 
 @contextmanager
@@ -87,10 +91,11 @@ def _on_gpu(graph: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, lis
     return moved, inputs
 
 
-def _is_for_the_cpu(kernel: Any) -> bool:
-    """Whether it only copies for the CPU's attention, whose statistics have another layout than a GPU's."""
+def _is_absorbed(kernel: Any) -> bool:
+    """Whether it pools, or only adds a convolution's bias or lays out an operand. In eager none of that is glue."""
     ops = {origin.target for node in kernel.features.scheduler_nodes() for origin in node.node.origins}
-    return {op for op in ops if not getattr(op, "is_view", False)} == {_CPU_ATTENTION}
+    moving = {op for op in ops if not getattr(op, "is_view", False)}
+    return any("pool" in str(op) for op in moving) or (bool(moving) and moving <= _ABSORBING)
 
 
 def _glue(graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> list[int]:
@@ -100,6 +105,6 @@ def _glue(graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]) ->
     found = []
     for lowered in graphs:
         with V.set_graph_handler(lowered):
-            found += [size for _, kernel in kernels if not _is_for_the_cpu(kernel) for size in launches(kernel)]
+            found += [size for _, kernel in kernels if not _is_absorbed(kernel) for size in launches(kernel)]
             found += extern_bytes(lowered, lambda op: not _HEAVY.search(str(op.op_overload)))
     return found
