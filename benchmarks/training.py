@@ -62,6 +62,8 @@ def training_step(unit: str, rehearse: bool) -> Callable[[], torch.Tensor]:
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
     optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
     if contender == "torch.compile":
+        # Where `kernels` is installed a layer has a side effect, so under a checkpoint it would not be compiled.
+        importlib.import_module("torch._dynamo.config").skip_fwd_side_effects_in_bwd_under_checkpoint = True
         model = torch.compile(model, backend="aot_eager" if rehearse else "inductor", dynamic=False)
     if contender == "topsc":
         topsc.fuse(model)
