@@ -45,12 +45,18 @@ Row = Mapping[str, Glue]
 
 
 @contextmanager
-def as_on_a_gpu() -> Iterator[None]:
-    """There, dropout is one op with a mask of bytes, and attention's is inside its kernel."""
+def as_on_a_gpu() -> Iterator[list[int]]:
+    """There, dropout is one op with a mask of bytes, and attention's is inside its kernel.
+
+    The list gets the bytes of each op by which attention turns a mask of bools into floats: two scalars and a `where`.
+    """
+    masking: list[int] = []
 
     def attention(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, p: float = 0.0, causal: bool = False, **rest: Any
     ) -> Tensor:
+        if type(mask) is Tensor and mask.dtype == torch.bool:
+            masking.extend([q.itemsize, q.itemsize, 2 * q.itemsize + mask.numel() * (1 + q.itemsize)])
         return torch.ops.aten.scaled_dot_product_attention.default.decompose(q, k, v, mask, 0.0, causal, **rest)
 
     def dropout(x: Tensor, p: float, train: bool) -> Tensor:
@@ -59,7 +65,7 @@ def as_on_a_gpu() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as aten:
         aten.impl("scaled_dot_product_attention", attention, "AutogradCPU")
         aten.impl("dropout", dropout, "AutogradCPU")
-        yield
+        yield masking
 
 
 def training_step(model: Model, prepare: Callable[[nn.Module], Any]) -> Callable[[], None]:
@@ -87,15 +93,19 @@ def _explained(step: Callable[[], None]) -> Glue:
 
 
 def eager(model: Model) -> Glue:
-    return _explained(training_step(model, lambda module: module))
+    with as_on_a_gpu():
+        return _explained(training_step(model, lambda module: module))
 
 
 def fused(model: Model) -> Glue:
     """Its kernels are planned for an H100, and PyTorch's ops run in their place."""
     step = training_step(model, _fused)
-    with topsc.backend("torch"):
+    with as_on_a_gpu() as masking, topsc.backend("torch"):
         step()
-        return _explained(step)
+        masking.clear()
+        seen = _explained(step)
+    # Inside a graph, `explain` takes those for a part of attention. The other contenders are charged for them.
+    return Glue(seen.launches + len(masking), seen.bytes + sum(masking))
 
 
 def compiled(model: Model) -> Glue:
@@ -104,7 +114,7 @@ def compiled(model: Model) -> Glue:
 
     planner = Planner()
     step = training_step(model, lambda module: torch.compile(module, backend=planner, dynamic=False))
-    with at_its_best():
+    with as_on_a_gpu(), at_its_best():
         step()
         planner.launched.clear()
         between = _explained(step)
@@ -117,8 +127,7 @@ CONTENDERS = {EAGER: eager, COMPILED: compiled, FUSED: fused}
 def column(contender: str, names: list[str]) -> list[Glue]:
     counted = []
     for name in names:
-        with as_on_a_gpu():
-            counted.append(CONTENDERS[contender]((MODELS | DEEPER)[name]))
+        counted.append(CONTENDERS[contender]((MODELS | DEEPER)[name]))
         print(f"{contender}, {name}: {counted[-1].launches} launches, {counted[-1].bytes:,} bytes", file=sys.stderr)
     return counted
 
