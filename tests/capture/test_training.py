@@ -174,6 +174,14 @@ def test_other_tracers_see_the_plain_code(trace):
     assert_close(trace(topsc.fuse(copy.deepcopy(plain)), x)(x), plain(x))
 
 
+def test_the_blocks_of_a_fused_model_can_be_scripted():
+    plain, x = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(4))), torch.randn(3, 8)
+    fused = topsc.fuse(copy.deepcopy(plain))
+    scripted = torch.jit.script(fused[1])
+    assert_close((scripted(x), fused(x)), (plain[1](x), plain(x)))
+    assert next(scripted.parameters()).data_ptr() == fused[1][0].weight.data_ptr()
+
+
 class Static(nn.Sequential):
     forward = staticmethod(lambda x: x.sin())
 

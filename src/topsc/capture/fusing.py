@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from types import MethodType
@@ -252,12 +253,12 @@ def _runs(forward: Any, module: nn.Module) -> TypeGuard[FusedForward]:
     return isinstance(forward, FusedForward) and forward.made_from[0] is module and forward.made_from[1] is None
 
 
-def _rebound(copy: nn.Module, original: nn.Module) -> nn.Module:
-    if _runs(old := vars(copy).get("forward"), original):
-        vars(copy)["forward"] = FusedForward(copy, None, old.dropout, old.apart, old.is_lent)
-    elif _COPIERS.keys() <= vars(copy).keys():
-        _follow_copies(copy)
-    return copy
+def _rebound(twin: nn.Module, original: nn.Module) -> nn.Module:
+    if _runs(old := vars(twin).get("forward"), original):
+        vars(twin)["forward"] = FusedForward(twin, None, old.dropout, old.apart, old.is_lent)
+    elif _COPIERS.keys() <= vars(twin).keys():
+        _follow_copies(twin)
+    return twin
 
 
 def _replicated(module: nn.Module) -> nn.Module:
@@ -282,5 +283,16 @@ def _made_fused(make: Callable[..., nn.Module], arguments: tuple[Any, ...], drop
     return module
 
 
-_COPIERS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduced, "_replicate_for_data_parallel": _replicated}
-"""What `copy.copy` and `nn.DataParallel` look up on the module, so that its class need not change."""
+def _scriptable(module: nn.Module) -> nn.Module:
+    """A copy with the same weights, which takes no lent entry along."""
+    plain = copy.copy(module)
+    vars(plain)["_modules"] = module._modules.copy()  # PyTorch puts the copies of its children there
+    return getattr(type(plain), "__prepare_scriptable__", lambda same: same)(plain)
+
+
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduced,
+    "_replicate_for_data_parallel": _replicated,
+    "__prepare_scriptable__": _scriptable,
+}
+"""What `copy.copy`, `nn.DataParallel` and `torch.jit.script` look up on the module, so that its class need not change."""
