@@ -295,4 +295,4 @@ _COPIERS: dict[str, Callable[..., Any]] = {
     "_replicate_for_data_parallel": _replicated,
     "__prepare_scriptable__": _scriptable,
 }
-"""What `copy.copy`, `nn.DataParallel` and `torch.jit.script` look up on the module, so that its class need not change."""
+"""What `copy.copy`, `nn.DataParallel` and `torch.jit.script` look up on the module, whose class need not change."""
