@@ -151,7 +151,8 @@ def test_a_workload_at_its_production_sizes_has_the_launches_and_bytes_of_the_lo
     assert ours == theirs
 
 
-def test_a_module_asks_no_more_of_another_chip_than_any_has(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("is_own", "dtype", "kib"), [(False, torch.bfloat16, 64), (True, torch.float32, 227)])
+def test_a_module_asks_no_more_of_a_chip_than_it_has(tmp_path, monkeypatch, is_own, dtype, kib):
     def compile_only(kernel, programs, device, *arguments, **options):
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.dtype, arguments)
         compiled.append(kernel.warmup(*arguments, grid=(1,), **options))
@@ -159,10 +160,10 @@ def test_a_module_asks_no_more_of_another_chip_than_any_has(tmp_path, monkeypatc
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     spec, compiled = "op f(x: [N, D], w: [D], y: [N, V]) { return rms_norm(x) * w, softmax(y) }", []
     kernels = load(export(tmp_path, spec, "N=8192", "D=4096", "V=131072"))
-    kernels._launch, kernels._is_chip = compile_only, lambda device, arch: False
+    kernels._launch, kernels._is_chip = compile_only, lambda device, arch: is_own
     shapes = (8192, 4096), (4096,), (8192, 131072)
     with stand_in(values=False):
-        results = kernels.f(*(torch.empty(s, dtype=torch.bfloat16, device="meta", requires_grad=True) for s in shapes))
+        results = kernels.f(*(torch.empty(s, dtype=dtype, device="meta", requires_grad=True) for s in shapes))
         torch.autograd.backward(results, [torch.empty_like(result) for result in results])
     assert any("cp.async" in kernel.asm["ptx"] for kernel in compiled)
-    assert all(kernel.metadata.num_warps <= 16 and kernel.metadata.shared <= 64 << 10 for kernel in compiled)
+    assert all(kernel.metadata.num_warps <= 16 and kernel.metadata.shared <= kib << 10 for kernel in compiled)

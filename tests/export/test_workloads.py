@@ -70,12 +70,13 @@ def tuned_for_the_first_sizes(seed):
 @exported(tuned_for_the_first_sizes)
 def test_an_exported_random_program_agrees_with_pytorch(kernels, seed):
     program, choices = drawn(seed)
-    for turn, sizes in enumerate(choices):
+    torch.manual_seed(seed)
+    for turn, sizes in enumerate([*choices, *choices[:1]]):
         given = {}
-        for place, value in enumerate(program.inputs):
+        for value in program.inputs:
             shape, bound = numbers(value.shape, sizes), value.bound and number(value.bound, sizes)
             tensor = torch.randint(-bound, bound, shape) if bound else torch.randn(shape)
-            tensor.requires_grad_(not bound and (turn, place) != (1, 1))
+            tensor.requires_grad_(not bound and (not turn or torch.rand(()).item() < 0.6))
             given[value.name] = spaced(tensor) if turn == 2 else tensor
         agree(
             lambda sizes=sizes, **given: kernels.drawn(**given, **sizes),

@@ -14,6 +14,7 @@ from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
 from topsc.dsl.symbolic.sizes import Opaque, Size
+from topsc.export.variants.floats import STORED
 from topsc.export.variants.guards import Divisors
 from topsc.export.variants.passes import Branch, PlannedPass, channel_sources
 from topsc.export.writers.fitting import Fitting
@@ -103,6 +104,8 @@ class LauncherWriter:
             tests.append(f"{self.names.helper('are_dense')}({', '.join(map(self.variables.tensor, names))}{keyword})")
         if branch.arch:
             tests.append(f"{self.names.helper('is_chip')}({self.variables.device}, {quoted(branch.arch)})")
+            if self.variables.passes.floats:  # a wider dtype would take more shared memory than was planned
+                tests.append(f"{self.variables.dtype(STORED)}.itemsize == {STORED.itemsize}")
         if branch.depends_on_timing and not is_last:
             tests.append(f"not {self.variables.torch}.are_deterministic_algorithms_enabled()")
         return tests
