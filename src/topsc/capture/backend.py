@@ -18,7 +18,7 @@ from topsc.capture.trace import modes, reasons, seeds
 from topsc.capture.trace.nodes import examples, line_of, name_of
 from topsc.capture.trace.products import write_out_copies
 from topsc.capture.trace.roles import Covered, Kept
-from topsc.capture.trace.survey import survey
+from topsc.capture.trace.survey import Survey, survey
 from topsc.capture.trace.symbols import Numbers
 from topsc.runtime.dispatch.autograd import Fused
 
@@ -31,24 +31,13 @@ _frames.set_code_exec_strategy(Fused.backward.__code__, _frames._FrameExecStrate
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """Regions are cut before autograd sees the graph, so each is differentiated whole, by topsc.
 
-    `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here. They
-    may also have the nodes that are `refused`, with the reasons.
+    `settings` are `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here.
     """
     restore_checkpoints(module.graph, module, lambda body: compile_graph(body, (), **settings))
-    numbers = Numbers(module.graph)
-    numbers.answer_size_questions()
-    write_out_copies(module.graph, numbers)
     ending = getattr(module, "compile_subgraph_reason", None)
     graph_break = ending.reason if ending is not None and ending.graph_break else None
-    refused: dict[fx.Node, str] = dict(settings.get("refused", {}))
-    hubless: set[fx.Node] = set()
     dropout = bool((settings.get("options") or {}).get("dropout"))
-    while True:
-        builder = GraphBuilder(survey(module.graph, refused, dropout), numbers, graph_break is not None, hubless)
-        if not builder.refused and not builder.hubless:
-            break
-        refused |= builder.refused
-        hubless |= builder.hubless
+    builder = build(module.graph, lambda refused: survey(module.graph, refused, dropout), graph_break is not None)
     if any(tensor.requires_grad for tensor in examples(module.graph.nodes)):
         # Newest first, a checkpoint might be recomputed by a later graph, which saves other tensors.
         _frames._set_lru_cache(False)
@@ -69,7 +58,22 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **setti
     def fused(*args: Any) -> Any:
         if (watching := observer()) is None:
             return run(*args)
-        with watching.graph(numbers.sources, args, kept, graph_break):
+        with watching.graph(builder.numbers.sources, args, kept, graph_break):
             return run(*args)
 
     return fused
+
+
+def build(graph: fx.Graph, surveyed: Callable[[dict[fx.Node, str]], Survey], breaks: bool = False) -> GraphBuilder:
+    """Tries again until each region can be written. `surveyed` takes the nodes that are refused, with the reasons."""
+    numbers = Numbers(graph)
+    numbers.answer_size_questions()
+    write_out_copies(graph, numbers)
+    refused: dict[fx.Node, str] = {}
+    hubless: set[fx.Node] = set()
+    while True:
+        builder = GraphBuilder(surveyed(refused), numbers, breaks, hubless)
+        if not builder.refused and not builder.hubless:
+            return builder
+        refused |= builder.refused
+        hubless |= builder.hubless

@@ -33,17 +33,18 @@ class Survey:
     differentiated: set[fx.Node]
 
 
-def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False) -> Survey:
+def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = False, is_ahead: bool = False) -> Survey:
     """The nodes in `refused` stay with PyTorch, for the reasons given.
 
     It edits the graph in ways that change no meaning: later readers of a tensor are pointed at the in-place op that
     last wrote it, and complex products and autocast's casts are written out. With `dropout`, masks come from seeds.
+    A graph that `is_ahead` of its calls may be asked for gradients that its examples do not need.
     """
     assignments.say_as_ops(graph)
     complex_products.say_in_real_ops(graph)
     if dropout:
         seeds.deal_seeds(graph)
-    surveyor = _Surveyor(graph, refused)
+    surveyor = _Surveyor(graph, refused, is_ahead)
     with modes.followed() as follow:
         for node in list(graph.nodes):
             surveyor.assign(node, Kept(is_barrier=True) if follow(node) else surveyor.role(node))
@@ -54,8 +55,8 @@ def survey(graph: fx.Graph, refused: Mapping[fx.Node, str], dropout: bool = Fals
 
 
 class _Surveyor:
-    def __init__(self, graph: fx.Graph, refused: Mapping[fx.Node, str]) -> None:
-        self.refused = refused
+    def __init__(self, graph: fx.Graph, refused: Mapping[fx.Node, str], is_ahead: bool) -> None:
+        self.refused, self.is_ahead = refused, is_ahead
         self.roles: dict[fx.Node, Role] = {}
         self.memory = Aliases(self.roles)
         self.stand_ins: dict[fx.Node, Any] = {}
@@ -249,6 +250,8 @@ class _Surveyor:
 
     def _check_target(self, node: fx.Node, target: fx.Node) -> None:
         """An op refuses arguments that overlap what it writes, and an opaque call may return anyone's memory."""
+        if self.is_ahead:  # an op that writes in place has no gradient
+            raise Inexpressible(reasons.MUTATION)
         others = [source for source in node.all_input_nodes if source is not target]
         if self.memory.of(*others) & self.memory.of(target) or self.memory.is_of_unknown_origin(target):
             raise Inexpressible(reasons.MUTATION)
@@ -261,7 +264,7 @@ class _Surveyor:
         if node.kwargs.get("requires_grad") or node.kwargs.get("pin_memory"):
             raise Inexpressible("it makes a tensor that is pinned or requires a gradient")
         wanted = [x for x in examples(node.all_input_nodes) if x.requires_grad and torch.is_grad_enabled()]
-        if wanted and recording.reason_with_gradients:
+        if (wanted or self.is_ahead) and recording.reason_with_gradients:
             raise Inexpressible(recording.reason_with_gradients)
         if recording.written and not recording.statistics:
             target, term = self._target(node, recording), recording.term_of(recording.result)
