@@ -161,11 +161,11 @@ def _run(
 
 
 def _launch_into(text: str, tensors: list[Tensor], sizes: list[int], floats: list[float], out: list[Tensor]) -> None:
-    sizes, out = _as_views(described(text), sizes, out)
+    sizes, out = as_views(described(text), sizes, out)
     _launch(text, tensors, sizes, floats, out)
 
 
-def _as_views(description: Description, sizes: list[Any], out: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
+def as_views(description: Description, sizes: list[Any], out: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
     """Undoes `_as_bases`."""
     out, rest = [*out], iter(sizes[len(description.sizes) :])
     for place, rank in enumerate(description.ranks):
@@ -179,9 +179,11 @@ def _functionalised(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> A
     """The op stays whole, unless the graph is to run without topsc. The interpreter never does."""
     text, tensors, sizes, floats, *out = args
     if not private.wants_kernels() or (description := described(text)).backend == "interpret":
+        if out:
+            private.read_before_writing(op)
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
-        sizes, written = _as_views(description, sizes, out[0] if out else ())
+        sizes, written = as_views(description, sizes, out[0] if out else ())
         job, given = description.job([*tensors, *written], sizes)
         count = len(job.program.graph.inputs)
         results = given[count:] if out else empty_results(job.measured(given), given)

@@ -13,7 +13,7 @@ from topsc.grammar.errors import ShapeError
 from topsc.runtime.dispatch import library
 from topsc.runtime.host import private
 from topsc.runtime.launch.prepared import Floats
-from topsc.runtime.programs import derivatives
+from topsc.runtime.programs import derivatives, destinations, recipes
 from topsc.runtime.programs.aliasing import parted
 from topsc.runtime.programs.derivatives import Derivation
 from topsc.runtime.programs.programs import Job, Tensors
@@ -142,4 +142,21 @@ def _backward_of_launch(ctx: Any, cotangents: Sequence[Tensor | None]) -> tuple[
     return None, [gradient for gradient, present in zip(gradients, ctx.present, strict=True) if present], *ctx.others
 
 
+def _launch_into(text: str, tensors: list[Tensor], sizes: list[Any], floats: list[float], out: list[Tensor]) -> None:
+    """An exported program may be asked for gradients that were not wanted while it was traced."""
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *out))):
+        with private.below_autograd():
+            torch.ops.topsc.launch_into.default(text, tensors, sizes, floats, out)
+        return
+    description = library.described(text)
+    sizes, out = library.as_views(description, sizes, out)
+    job, given = description.job([*tensors, *out], sizes)
+    job, count = job.of(recipes.follow(job.program.recipe[:-1])), len(job.program.graph.inputs)
+    destinations.check_mutable(job.program.graph.name, job, given)
+    for target, value in zip(given[count:], apply(job, given[:count], floats), strict=False):
+        target.copy_(value)
+
+
+if private.below_autograd:
+    library.ops.impl("launch_into", _launch_into, "Autograd")
 torch.library.register_autograd("topsc::launch", _backward_of_launch, setup_context=_setup_launch, lib=library.ops)

@@ -31,6 +31,7 @@ is_deterministic = find("torch._C:_get_deterministic_algorithms", torch.are_dete
 in_transform = find("torch._C:_are_functorch_transforms_active", lambda: True)
 dispatch_modes = find("torch._C:_len_torch_dispatch_stack", lambda: 1)
 function_modes = find("torch._C:_len_torch_function_stack", lambda: 1)
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 _dispatch_mode = find("torch._C:_get_dispatch_mode")
 _pre_dispatch_mode = find("torch._ops:_get_dispatch_mode_pre_dispatch")
 _mode_keys = find("torch._C:_TorchDispatchModeKey")
@@ -61,6 +62,20 @@ def wants_kernels() -> bool:
     inductor = sys.modules.get("torch._inductor.virtualized")
     is_ahead = getattr(getattr(inductor, "V", None), "aot_compilation", None) is True or torch.compiler.is_exporting()
     return is_ahead and find("torch._functorch.config:decompose_custom_triton_ops", False)
+
+
+def read_before_writing(op: Any) -> None:
+    """For an op that writes its last argument, `out`, in a graph that Inductor may compile.
+
+    Inductor 2.14 would work out what it has deferred of a tensor's readers only after the op had written that tensor.
+    """
+
+    def lower(*args: Any, **kwargs: Any) -> None:
+        for tensor in kwargs.get("out") or args[-1]:
+            tensor.realize()
+            find("torch._inductor.virtualized:V.graph").mark_buffer_mutated(tensor.get_name())
+
+    getattr(sys.modules.get("torch._inductor.lowering"), "user_lowerings", {})[op] = lower
 
 
 def in_forward_ad() -> bool:

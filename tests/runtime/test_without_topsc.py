@@ -20,6 +20,10 @@ op centre(x: [N, D]) { return (x - mean(x, axis=0))[:min(N, 6)] / sqrt(N) }
 op append(mut cache: [S, D], at: i64[N], x: [N, D]) { cache[at] = x }
 op mirror(mut x: [N, D], y: [N, D]) { x += flip(y, -1) }
 op join(xs: list[N, 2]) { return concat(xs, axis=1) }
+op decay(mut state: [N, D], x: [N, D]) {
+    state = state * 0.5 + x
+    return state * x
+}
 """
 ROWS = torch.export.Dim("rows", min=7, max=4096)
 
@@ -125,6 +129,82 @@ def test_a_fused_program_keeps_its_signature_and_its_gradients_and_leaves_the_or
         torch.autograd.grad(f(x.requires_grad_(), at)[0].square().sum(), x) for f in (fused.module(), Model(Plain))
     ]
     assert_close(*gradients)
+
+
+class Glue(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.norm = function, nn.BatchNorm1d(4)
+        self.register_buffer("state", torch.ones(3, 4))
+
+    def forward(self, x):
+        return self.function(self, x.sin() * 2)
+
+
+def without_gradients(model, x):
+    with torch.no_grad():
+        scale = x.abs().amax() + 1
+    return x / scale + 1
+
+
+def with_a_buffer(model, x):
+    old = model.state * 2
+    model.state.add_(x.detach())
+    return (x * old).tanh()
+
+
+def with_a_count(model, x):
+    return (x * (x > 0).sum().item()).cos()
+
+
+GLUE = {
+    "a no_grad block": without_gradients,
+    "a written buffer": with_a_buffer,
+    "item()": with_a_count,
+    "running statistics": lambda model, x: model.norm(x).relu(),
+    "written rows": lambda model, x: torch.zeros(9, 4).index_copy_(0, torch.arange(3) * 2, x).exp() + 1,
+    "a row for padding": lambda model, x: F.embedding(torch.arange(3), x, padding_idx=0) * 3,
+}
+
+
+def outcome(module, x):
+    x = x.clone().requires_grad_()
+    result = module(x)
+    assert torch.is_grad_enabled()
+    return result, *torch.autograd.grad(result.square().sum(), x), dict(module.named_buffers())
+
+
+@pytest.mark.parametrize("name", GLUE)
+def test_a_fused_program_has_gradients_that_its_examples_did_not_need(name):
+    x = torch.randn(3, 4)
+    fused = topsc.fuse(torch.export.export(Glue(GLUE[name]), (x,)))
+    assert "topsc.launch" in str(fused.graph)
+    with torch.enable_grad():
+        assert_close(outcome(fused.module(), x), outcome(Glue(GLUE[name]), x))
+
+
+def test_an_op_that_writes_has_gradients_in_a_program_that_was_exported_without_them():
+    def plain(model, x):
+        new = model.state * 0.5 + x
+        model.state.copy_(new.detach())
+        return new * x
+
+    decay, x = topsc.loads(SPEC).decay, torch.randn(3, 4)
+    program = torch.export.export(Glue(lambda model, x: decay(model.state, x)), (x,))
+    assert "launch_into" in str(program.graph)
+    assert_close(outcome(program.module(), x), outcome(Glue(plain), x))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
+def test_inductor_reads_a_tensor_before_the_op_that_writes_it():
+    def function(x, y, w):
+        old = x * 2
+        mirror(x, y)
+        return old + x + w
+
+    mirror, x, y, w = topsc.loads(SPEC).mirror, torch.randn(4, 16), torch.randn(4, 16), nn.Parameter(torch.randn(16))
+    assert_close(torch.compile(function, fullgraph=True)(x.clone(), y, w), 3 * x + y.flip(-1) + w)
 
 
 @pytest.mark.slow
