@@ -1,9 +1,11 @@
 """An exported op is a PyTorch op to `torch.compile`, `torch.export` and their kin."""
 
 import io
+import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,8 @@ op overlap(a: [N, D], b: [N, D], c: [N, 1]) { return concat([a, c], axis=1) + co
 op mirror(mut x: [N, D], y: [N, D]) { x += flip(y, -1) }
 op drop(x: [N, D]) { return dropout(x, 0.5) }
 op tint(x: [B, C, H, W], w: [C]) { return x * w[:, None, None] }
+op temper(x: [N, D], a: float = 1.0, k: int = 1) { return x * log(N) * maximum(a, 0.5) + k, N > 3 }
+op total(x: [N, D], axis: ints = -1) { return sum(x, axis) }
 """
 with_spec = exported(SPEC, "N=4", "D=16", "xs=3", "...=4", "B=2", "C=4", "H=2", "W=2")
 
@@ -31,9 +35,13 @@ def centre(x, cut=3):
     return (x - x.mean(0)) / x.shape[0] ** 0.5, x[:, :cut]
 
 
+def temper(x, a=1.0, k=1):
+    return x * math.log(len(x)) * max(a, 0.5) + k
+
+
 def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
+    return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
 
 
 def reloaded(program):
@@ -71,6 +79,53 @@ def test_views_lists_and_floats_of_sizes_compile_with_dynamic_shapes(kernels):
     agree(op, reference, leaf(5, 8), leaf(5, 6))
     with torch.compiler.set_stance("fail_on_recompile"):
         agree(op, reference, leaf(7, 9), leaf(7, 4))
+
+
+@with_spec
+def test_what_only_the_kernels_take_of_a_size_puts_no_guard_on_it(kernels):
+    op = compiled(lambda x: kernels.temper(x)[0], dynamic=True)
+    agree(op, temper, leaf(5, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        agree(op, temper, leaf(7, 8))
+
+
+@with_spec
+def test_a_size_may_depend_on_values_and_be_zero(kernels):
+    op = compiled(lambda x: kernels.centre(x[x[:, 0] > 0])[0].square().sum(0))
+    for x in (leaf(9, 4), torch.full((9, 4), -1.0, requires_grad=True)):
+        agree(op, lambda x: centre(x[x[:, 0] > 0])[0].square().sum(0), x)
+
+
+@with_spec
+def test_numbers_are_taken_and_given_as_in_an_eager_call(kernels):
+    x = torch.randn(5, 4)
+    result, flag = compiled(kernels.temper)(x, 0.25)
+    assert_close(result, temper(x, 0.25))
+    assert flag is True
+    assert_close(compiled(kernels.total, dynamic=True)(x, -1), x.sum(-1))
+    op = compiled(lambda x, k: kernels.temper(x, np.sqrt(x.shape[1]), k)[0], fullgraph=False)
+    assert_close(op(x, np.int64(3)), temper(x, 2.0, 3))
+
+
+@with_spec
+def test_compiled_autograd_leaves_the_launches_alone(kernels):
+    x, w = leaf(4, 16), torch.randn(16)
+    total = kernels.norm(x, w).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        total.backward()
+    assert_close(x.grad, torch.autograd.grad(norm(x, w).sum(), x)[0])
+
+
+@pytest.mark.slow
+@with_spec
+def test_inductor_reads_a_tensor_before_the_op_that_writes_it(kernels):
+    def function(x, y, w, mirror=kernels.mirror):
+        old = x * 2
+        mirror(x, y)
+        return old + x + w
+
+    x, y, w = torch.randn(4, 16), torch.randn(4, 16), leaf(16)
+    assert_close(compiled(function, "inductor")(x.clone(), y, w), 3 * x + y.flip(-1) + w)
 
 
 @with_spec

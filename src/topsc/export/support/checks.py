@@ -27,8 +27,13 @@ def _tensors(what, value, rank=None, more=False):
     return [_tensor(f"{what}[{index}]", item, rank, more) for index, item in enumerate(value)]
 
 
+def _scalar(value):
+    """Dynamo hands on a NumPy scalar that it made as an array."""
+    return value[()] if type(value).__name__ == "ndarray" else value
+
+
 def _int(what, value):
-    if isinstance(value, torch.SymInt):
+    if isinstance(value := _scalar(value), torch.SymInt):
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
@@ -47,7 +52,7 @@ def _ints(what, value, or_one=False):
 
 
 def _float(what, value):
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value := _scalar(value), bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
     return float(value)
 

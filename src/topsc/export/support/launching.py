@@ -2,16 +2,14 @@
 
 SOURCE = '''
 def _is_chip(device, arch):
-    """The interpreter passes for any chip. A fake device, which may not exist, passes for none."""
-    if device.type != "cuda" or (_is_traced() and not _is_functionalised()):
-        return device.type != "cuda"
+    """The interpreter passes for any chip."""
+    if device.type != "cuda":
+        return True
     chip = torch.cuda.get_device_properties(device)
     return arch == (chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}")
 
 
 def _table(entries, dtype, device):
-    if _is_traced():
-        return None
     if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         return torch.tensor(entries, dtype=dtype, device=device)
     table = torch.empty(len(entries), dtype=dtype, device=device)
@@ -21,16 +19,15 @@ def _table(entries, dtype, device):
 
 
 def _addresses(tensors, device):
-    if _is_traced() or any(tensor is None for tensor in tensors):
+    if any(tensor is None for tensor in tensors):
         return None
     return _table([tensor.data_ptr() for tensor in tensors], torch.int64, device)
 
 
 def _launch(kernel, programs, device, /, *arguments, **options):
     if _is_traced():
-        if _is_functionalised():
-            kernel, arguments = _restated(kernel, arguments, device)
-            torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
+        kernel, arguments = _restated(kernel, arguments, device)
+        torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
         return
     if not programs or device.type == "meta":
         return

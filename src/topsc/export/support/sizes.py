@@ -40,7 +40,9 @@ def _real(name, *arguments):
     try:
         return float(getattr(math, name)(*arguments))
     except (AttributeError, OverflowError, ValueError):
-        return getattr(torch, name)(*torch.tensor(arguments, dtype=torch.float64, device="cpu")).item()
+        values = [float(argument) for argument in arguments]
+        with torch.utils._python_dispatch._disable_current_modes():
+            return getattr(torch, name)(*torch.tensor(values, dtype=torch.float64, device="cpu")).item()
 
 
 def _known(*tests):

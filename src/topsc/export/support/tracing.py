@@ -13,6 +13,11 @@ def _is_functionalised():
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
+def _is_faked():
+    """Whether only the shapes of a pass's results are wanted. Choosing its kernels would then guard on sizes."""
+    return _is_traced() and not _is_functionalised()
+
+
 def _stands_in(tensor):
     """Whether a tracer put it in place of a plain tensor."""
     kinds = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
@@ -39,6 +44,22 @@ def _define_op(name, function, schema):
     return getattr(_OPS, name).default
 
 
+def _are_plain(*values):
+    """Whether an op can take these as numbers. To Dynamo a NumPy scalar is an array, which needs a graph break."""
+    items = [item for value in values for item in (value if isinstance(value, (list, tuple, range)) else [value])]
+    return all(item is None or isinstance(item, (numbers.Real, torch.SymInt, torch.SymFloat)) for item in items)
+
+
+def _static(value):
+    """An int or a list of ints. A schema has no type for that which takes a symbolic one."""
+    import operator
+
+    if isinstance(value, (list, tuple, range)):
+        return [_static(item) for item in value]
+    return value if value is None or isinstance(value, bool) else operator.index(value)
+
+
+@torch.compiler.disable
 def _run(launcher, *arguments):
     """Calls a pass's launcher; through its op if anything watches PyTorch's ops."""
     if not torch._C._len_torch_dispatch_stack():
@@ -121,6 +142,18 @@ def _hold(written_ptr, read_ptr):
     tl.store(written_ptr, tl.load(read_ptr))
 
 
+def _read_before_writing(op):
+    """Inductor would work out what it has deferred of a tensor's readers only after the op had written that tensor."""
+    import sys
+
+    def lower(*packed, **keywords):
+        for tensor in keywords.get("changed") or packed[-1]:
+            tensor.realize()
+            torch._inductor.virtualized.V.graph.mark_buffer_mutated(tensor.get_name())
+
+    getattr(sys.modules.get("torch._inductor.lowering"), "user_lowerings", {})[op] = lower
+
+
 def _define_pass(name, launcher, results, changes=0, has_tables=False):
     """The launcher writes its first `changes` arguments. No graph can hold a table of addresses."""
 
@@ -129,6 +162,8 @@ def _define_pass(name, launcher, results, changes=0, has_tables=False):
 
     def show_kernels(mode, op, types, packed, keywords):
         if has_tables or not _wants_kernels():
+            if changes:
+                _read_before_writing(op)
             return mode.__torch_dispatch__(op, types, packed, keywords)
         with mode:
             made = run(*packed)

@@ -61,10 +61,12 @@ class LauncherWriter:
         for output, buffer in zip(self.plans.stored, branches[-1].plan.results, strict=False):
             assert isinstance(buffer, Buffer)
             self._allocate(self.block, tensor(output.name), buffer, self._result(output, buffer, typing))
+        results = [tensor(output.name) for output in self.plans.stored]
+        end = f"return {', '.join(results)}".strip()
+        self.block.lines += [f"if {self.names.helper('is_faked')}():", *indented([end])]
         self._choose(branches)
 
-        results = [tensor(output.name) for output in self.plans.stored]
-        lines = [*self.block.lines, *[f"return {', '.join(results)}"] * bool(results)]
+        lines = [*self.block.lines, *[end] * bool(results)]
         used = mentioned(lines) | {variables.device}
         taken = [*map(tensor, changed + others), *variables.in_order(variables.carried).values()]
         taken += [*variables.flags, *map(variables.wants, variables.places)]

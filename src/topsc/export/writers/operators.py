@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from topsc.dsl.check.instance import Results
 from topsc.dsl.check.signature import Parameter
 from topsc.dsl.check.spec import Spec
+from topsc.dsl.symbolic.host_floats import Number
 from topsc.dsl.symbolic.sizes import Size
 from topsc.export.writers.entries import Served, declared
 from topsc.export.writers.launches import Launcher
-from topsc.export.writers.python import Globals, Locals, Namespace, docstring, indented, quoted
+from topsc.export.writers.python import Globals, Locals, Namespace, condition, docstring, indented, quoted
 
 _MOST_PARAMETERS = 64  # of a PyTorch op
 _RESERVED = ("Ellipsis", "NoneType", "property")  # by the language of schemas, beside Python's keywords
@@ -39,8 +40,12 @@ class Operators:
             op = self._taken.take(_plain(name))
             schema = f"({_parameters(spec, local)}) -> {_returns([each.variant.instance.results for each in served])}"
             self._lines.append(f"{name}.op = {helper('define_op')}({quoted(op)}, {entry}, {quoted(schema)})")
-            lines.append(f"if {self.names.builtin('torch')}.compiler.is_compiling():")
-            lines += indented([f"return {helper('OPS')}.{op}.default({arguments})"])
+            own = [(parameter, local.parameters[parameter.name]) for parameter in spec.parameters]
+            tests = [f"{self.names.builtin('torch')}.compiler.is_compiling()"]
+            if numbers := [text for parameter, text in own if parameter.kind in ("int", "ints", "float")]:
+                tests.append(f"{helper('are_plain')}({', '.join(numbers)})")
+            given = [f"{helper('static')}({text})" if _is_either(parameter) else text for parameter, text in own]
+            lines += [condition("if", tests), *indented([f"return {helper('OPS')}.{op}.default({', '.join(given)})"])]
         for function in (each.function for each in served if each.function):
             self._lines += map(self._definition, function.launchers)
         return [f"def {name}({declared(spec, local)}):", *indented([*lines, f"return {entry}({arguments})"])]
@@ -57,15 +62,19 @@ def _plain(name: str) -> str:
     return re.sub(r"^[\d_]+|\W", "", name, flags=re.ASCII).lstrip("0123456789_") or "value"
 
 
+def _is_either(parameter: Parameter) -> bool:
+    return parameter.kind == "ints" and parameter.takes_one_int
+
+
 def _parameters(spec: Spec, local: Locals) -> str:
     names, texts = Namespace(_RESERVED), []
     defaults = [_default(parameter) for parameter in spec.parameters]
     for place, parameter in enumerate(spec.parameters):
         tensor = f"Tensor(a{place}!)" if parameter.mutable else "Tensor"
         kind = {"tensor": tensor, "list": f"{tensor}[]", **_TYPES}[parameter.kind] + "?" * parameter.optional
-        is_either = parameter.kind == "ints" and parameter.takes_one_int
+        kind = "Any" if _is_either(parameter) else kind
         default = f"={defaults[place]}" if all(defaults[place:]) else ""
-        texts.append(f"{'Any' if is_either else kind} {names.take(_plain(local.parameters[parameter.name]))}{default}")
+        texts.append(f"{kind} {names.take(_plain(local.parameters[parameter.name]))}{default}")
     return ", ".join(texts)
 
 
@@ -81,10 +90,13 @@ def _returns(variants: Sequence[Results]) -> str:
     found = set()
     for results in variants:
         kinds = [
-            {"tensor": "Tensor", "ints": "Tensor", "list": "Tensor[]"}.get(item.kind)
-            or ("SymInt" if isinstance(item.numbers[0], Size | int) else "Scalar")
+            {"tensor": "Tensor", "ints": "Tensor", "list": "Tensor[]"}.get(item.kind) or _number_type(item.numbers[0])
             for item in results.items
         ]
         is_single = len(kinds) == 1
         found.add(f"({', '.join(kinds)})" if not is_single else "Any" if results.is_tuple else kinds[0])
     return found.pop() if len(found) == 1 else "Any"
+
+
+def _number_type(number: Number) -> str:
+    return "bool" if isinstance(number, bool) else "SymInt" if isinstance(number, Size | int) else "Scalar"
