@@ -183,6 +183,16 @@ def test_a_fused_program_has_gradients_that_its_examples_did_not_need(name):
         assert_close(outcome(fused.module(), x), outcome(Glue(GLUE[name]), x))
 
 
+def test_a_program_fused_with_dropout_draws_a_new_mask_in_its_region_at_each_call():
+    x = torch.ones(16, 16, requires_grad=True)
+    model = nn.Sequential(nn.ReLU(), nn.Dropout(0.5))
+    fused = topsc.fuse(torch.export.export(model, (x,)), dropout=True)
+    assert "aten.dropout" not in str(fused.graph)
+    first, second = (fused.module()(x) for _ in range(2))
+    assert first.unique().tolist() == [0, 2] and not torch.equal(first, second)
+    assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+
+
 def test_an_op_that_writes_has_gradients_in_a_program_that_was_exported_without_them():
     def plain(model, x):
         new = model.state * 0.5 + x

@@ -54,6 +54,8 @@ def fuse_program(program: ExportedProgram, dropout: bool) -> ExportedProgram:
             "hint: export with static sizes, or with a range for each dynamic size that keeps this"
         )
 
+    for node, original in zip(*(each.find_nodes(op="placeholder") for each in (fused, program.graph)), strict=True):
+        node.name = original.name  # a copy renames one that hides a builtin, such as `input`
     results: Any = fused.output_node().args[0]
     specs = [
         replace(spec, arg=replace(spec.arg, name=result.name)) if isinstance(result, fx.Node) else spec

@@ -72,7 +72,8 @@ def _fill_blank(draw: fx.Node) -> None:
 
 def _is_one_draw(node: fx.Node) -> bool:
     """Whether the call has one random op, for which there is a rule."""
-    if not (node.op.startswith("call") and _DRAWING.fullmatch(name_of(node)) and nodes.is_traceable(node)):
+    name = name_of(node).partition(".")[0]  # an exported program names the overload too
+    if not (node.op.startswith("call") and _DRAWING.fullmatch(name) and nodes.is_traceable(node)):
         return False
     tensors: list[Any] = examples([node, *node.all_input_nodes])
     if not tensors or not all(map(nodes.is_plain, tensors)) or any(example(x) is None for x in node.all_input_nodes):
