@@ -21,6 +21,8 @@ CALLS = [{"A": a, "B": b} for a, b in itertools.product(range(26), range(10))]
         ([at_most(A, 32), at_most(17, A), multiple(A, 16)], ["A == 32"]),
         ([at_most(minimum(A, 64), 100), at_most(A + 1, A + B)], ["1 <= B"]),
         ([at_most(0, (8 * A + 4) // 8), Relation("!=", (8 * A + 4) % 8, size(0))], []),
+        ([multiple(A, 8), at_most(32 * ((A + 7) // 8), 5 * A)], ["A % 8 == 0"]),
+        ([multiple(A, 4), at_most(32 * ((A + 7) // 8), 5 * A)], ["A % 4 == 0", "32*((A + 7) // 8) <= 5*A"]),
     ],
 )
 def test_guards_that_follow_from_others_go(guards, expected):

@@ -146,9 +146,22 @@ def _without_weaker(guards: Sequence[Relation]) -> list[Relation]:
     for guard in gaps:
         least = guard.left.as_atom
         parts = least.args if isinstance(least, Opaque) and least.op == "min" else ()
-        if any(follows(at_most(part, guard.right), guard) for part in (guard.left, *parts)):
+        is_trivial = _without_quotient(gaps[guard], divisors).is_nonnegative
+        if is_trivial or any(follows(at_most(part, guard.right), guard) for part in (guard.left, *parts)):
             dropped.add(guard)
     return [guard for guard in guards if guard not in dropped]
+
+
+def _without_quotient(gap: Size, divisors: Divisors) -> Size:
+    """A positive multiple of the gap, by n * ((a + b) // n) = a, where n divides a and 0 <= b < n."""
+    for monomial, c in () if gap.as_quotient() else gap.terms:
+        factor = Size({monomial: 1}).as_atom
+        if isinstance(factor, Opaque) and factor.op == "floordiv" and not factor.args[0].as_quotient():
+            dividend, n = factor.args[0], factor.args[1].constant or 0
+            rest = int(dict(dividend.terms).get((), 0))
+            if 0 <= rest < n and divisors.of(dividend - rest) % n == 0:
+                return (gap - atom(factor) * int(c)) * n + (dividend - rest) * int(c)
+    return gap
 
 
 def _intricacy(value: Size) -> tuple[bool, int]:
