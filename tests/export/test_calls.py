@@ -347,3 +347,9 @@ def test_results_follow_the_default_dtype(kernels):
             torch.testing.assert_close(kernels.scale(i, x, 0.5), (i * 0.5, i / 4 * x))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@exported("op step(x: [N], y: [N], z: [N]) { return floor(x * y + z) }", "N=4")
+def test_a_product_is_rounded_before_a_sum_that_a_floor_reads(kernels):
+    x, y = torch.full((4,), 1 + 2.0**-13), torch.full((4,), 1 - 2.0**-13)
+    assert kernels.step(x, y, -torch.ones(4)).tolist() == [0] * 4  # a fused multiply-add would give -1

@@ -31,9 +31,9 @@ def test_the_module_starts_with_the_op_says_what_it_is_tuned_for_and_is_short(sp
     definitions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     assert definitions[0].name == "swiglu"
     assert ast.get_docstring(definitions[2]) == "Tuned for rows=4096, H=4096."
-    kernels = [node.name for node in definitions[2:] if node.decorator_list]
+    kernels = [node.name for node in definitions[2:] if "triton.jit" in map(ast.unparse, node.decorator_list)]
     passes = ["swiglu_forward", "swiglu_forward_general", "swiglu_backward", "swiglu_backward_general"]
-    assert kernels == [*passes, "_reciprocal", "_sigmoid", "_lesser"]
+    assert kernels == [*passes, "_reciprocal", "_sigmoid", "_lesser", "_hold"]
     own, shared = (len(part.splitlines()) for part in text.split("# What the ops share"))
     assert own < 200 and shared < 280
 

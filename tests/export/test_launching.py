@@ -95,7 +95,9 @@ def test_tuned_kernels_compile_with_the_runtimes_wide_accesses_and_general_ones_
     def compile_only(kernel, programs, device, *arguments, **options):
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.dtype, arguments)
         if programs:
-            compiled.append((kernel.__name__, kernel.warmup(*arguments, grid=(1,), **options).asm["ptx"]))
+            compiled.append(
+                (kernel.__name__, kernel.warmup(*arguments, grid=(1,), enable_fp_fusion=False, **options).asm["ptx"])
+            )
 
     def both_passes(arguments):
         compiled.clear()

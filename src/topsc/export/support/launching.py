@@ -25,6 +25,7 @@ def _addresses(tensors, device):
 
 
 def _launch(kernel, programs, device, /, *arguments, **options):
+    options["enable_fp_fusion"] = False  # so a value has the same bits for all its readers
     if _is_traced():
         kernel, arguments = _restated(kernel, arguments, device)
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)

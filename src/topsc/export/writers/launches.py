@@ -187,7 +187,7 @@ class LauncherWriter:
                     items.append(f"{helper('addresses')}({tupled([held[b] for b in buffers])}, {variables.device})")
         items += [f"{name}={helper('FLOATS')}[{variables.dtype(dtype)}]" for dtype, name in kernel.types.items()]
         options = launch.options | ({"debug": True, "sanitize_overflow": False} if launch.checks_indices else {})
-        items += [f"{name}={value}" for name, value in options.items()]
+        items += [f"{name}={value}" for name, value in options.items() if name != "enable_fp_fusion"]
         line = f"{helper('launch')}({', '.join(self._whole_strides(block, items, launch))})"
         test = variables.test(self.needs.of_launch(launch))
         block.lines += [f"if {test}:", *indented([line])] if test else [line]
