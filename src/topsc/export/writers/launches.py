@@ -64,10 +64,12 @@ class LauncherWriter:
         for output, buffer in zip(self.plans.stored, branches[-1].plan.results, strict=False):
             assert isinstance(buffer, Buffer)
             self._allocate(self.block, tensor(output.name), buffer, self._result(output, buffer, typing))
+        results = [tensor(output.name) for output in self.plans.stored]
+        end = f"return {', '.join(results)}".strip()
+        self.block.lines += [f"if {self.names.helper('is_faked')}():", *indented([end])]
         self._choose(branches)
 
-        results = [tensor(output.name) for output in self.plans.stored]
-        lines = [*self.block.lines, *[f"return {', '.join(results)}"] * bool(results)]
+        lines = [*self.block.lines, *[end] * bool(results)]
         used = mentioned(lines) | {variables.device}
         taken = [*map(tensor, changed + others), *variables.in_order(variables.carried).values()]
         taken += [*variables.flags, *map(variables.wants, variables.places)]
@@ -188,7 +190,7 @@ class LauncherWriter:
                     items.append(f"{helper('addresses')}({tupled([held[b] for b in buffers])}, {variables.device})")
         items += [f"{name}={helper('FLOATS')}[{variables.dtype(dtype)}]" for dtype, name in kernel.types.items()]
         options = launch.options | ({"debug": True, "sanitize_overflow": False} if launch.checks_indices else {})
-        items += [f"{name}={value}" for name, value in options.items()]
+        items += [f"{name}={value}" for name, value in options.items() if name != "enable_fp_fusion"]
         line = f"{helper('launch')}({', '.join(self._whole_strides(block, items, launch))})"
         test = variables.test(self.needs.of_launch(launch))
         block.lines += [f"if {test}:", *indented([line])] if test else [line]
