@@ -10,6 +10,7 @@ from standalone import agree, exported, leaf, spaced
 SPEC = """
 op norm(x: [N, D], w: [D], b: [D]) { return layer_norm(x) * w + b }
 op scale(x: [N, D], w: [D]) { return x * w }
+op beside(a: [N, D], b: [N, D]) { return concat([a, exp(b)]) }
 op gated(xs: list[N, 4], w: [1]) { return exp(concat(xs, axis=1)) * w }
 """
 with_spec = exported(SPEC, "N=600", "D=32", "xs=20")
@@ -57,6 +58,12 @@ def test_a_tensor_that_only_an_unwanted_gradient_reads_is_not_saved(kernels):
     assert [tensor.shape for tensor in result.grad_fn.saved_tensors if tensor is not None] == [w.shape]
     x.add_(1)
     result.sum().backward()
+
+
+@with_spec
+def test_a_gradient_that_is_a_view_is_given_where_no_kernel_runs(kernels):
+    agree(kernels.beside, lambda a, b: torch.cat([a, b.exp()]), leaf(3, 4), torch.randn(3, 4))
+    assert not any("backward" in name for name in kernels.launched)
 
 
 @with_spec

@@ -296,7 +296,9 @@ class _Backward(_Method):
         source = self.plans.source(number)
         if self._is_handed_on(number):
             return variables.given(source.name)
-        name, need = self.routed(number), self.needs.of_buffer(source.name)
+        # A cotangent is there whether or not a kernel needs it.
+        need = self.needs.everything if isinstance(source, Input) else self.needs.of_buffer(source.name)
+        name = self.routed(number)
         if not name.isidentifier():
             output, text = self.plans.graph.outputs[number], name
             if (name := self._views[source.name].get(output.node, "")) == "":
