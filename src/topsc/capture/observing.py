@@ -144,7 +144,8 @@ def _outline(tensor: Tensor) -> Tensor:
     made = torch.empty(0, dtype=tensor.dtype, device="meta").set_(
         memory, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
-    return made.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+    # Under `vmap`, `requires_grad_` is an error.
+    return torch.nn.Parameter(made, tensor.requires_grad and torch.is_grad_enabled())
 
 
 def _has_memory(tensor: Tensor) -> bool:
