@@ -67,15 +67,21 @@ def wants_kernels() -> bool:
 def read_before_writing(op: Any) -> None:
     """For an op that writes its last argument, `out`, in a graph that Inductor may compile.
 
-    Inductor 2.14 would work out what it has deferred of a tensor's readers only after the op had written that tensor.
+    Inductor would work out what it has deferred of a tensor's readers only after the op had written that tensor.
     """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+    lowering.make_fallback(op, layout_constraint=lowering.constrain_to_fake_tensors)
+    call = lowering.lowerings[op]
 
-    def lower(*args: Any, **kwargs: Any) -> None:
+    def lower(*args: Any, **kwargs: Any) -> Any:
         for tensor in kwargs.get("out") or args[-1]:
             tensor.realize()
-            find("torch._inductor.virtualized:V.graph").mark_buffer_mutated(tensor.get_name())
+            lowering.V.graph.mark_buffer_mutated(tensor.get_name())
+        return call(*args, **kwargs)
 
-    getattr(sys.modules.get("torch._inductor.lowering"), "user_lowerings", {})[op] = lower
+    lowering.lowerings[op] = lower
 
 
 def in_forward_ad() -> bool:

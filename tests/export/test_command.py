@@ -33,7 +33,7 @@ def test_the_module_starts_with_the_op_says_what_it_is_tuned_for_and_is_short(sp
     assert ast.get_docstring(definitions[2]) == "Tuned for rows=4096, H=4096."
     kernels = [node.name for node in definitions[2:] if "triton.jit" in map(ast.unparse, node.decorator_list)]
     passes = ["swiglu_forward", "swiglu_forward_general", "swiglu_backward", "swiglu_backward_general"]
-    assert kernels == [*passes, "_reciprocal", "_sigmoid", "_lesser", "_hold"]
+    assert kernels == [*passes, "_reciprocal", "_sigmoid", "_lesser"]
     own, shared = (len(part.splitlines()) for part in text.split("# What the ops share"))
     assert own < 200 and shared < 280
 

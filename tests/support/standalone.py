@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import traceback
+import uuid
 import warnings
 from pathlib import Path
 
@@ -37,8 +38,8 @@ def export(folder, spec, *words):
 
 def load(path):
     """The module, with the names of the kernels that it launches collecting in its `launched`."""
-    spec = importlib.util.spec_from_file_location("kernels", path)
-    module = importlib.util.module_from_spec(spec)
+    spec = importlib.util.spec_from_file_location(f"exported_{uuid.uuid4().hex}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.launched = []
     if launch := vars(module).get("_launch"):

@@ -146,15 +146,31 @@ def _read_before_writing(op):
     """Inductor would work out what it has deferred of a tensor's readers only after the op had written that tensor."""
     import sys
 
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+    lowering.make_fallback(op, layout_constraint=lowering.constrain_to_fake_tensors)
+    call = lowering.lowerings[op]
+
     def lower(*packed, **keywords):
         for tensor in keywords.get("changed") or packed[-1]:
             tensor.realize()
-            torch._inductor.virtualized.V.graph.mark_buffer_mutated(tensor.get_name())
+            lowering.V.graph.mark_buffer_mutated(tensor.get_name())
+        return call(*packed, **keywords)
 
-    getattr(sys.modules.get("torch._inductor.lowering"), "user_lowerings", {})[op] = lower
+    lowering.lowerings[op] = lower
 
 
-def _define_pass(name, launcher, results, changes=0, has_tables=False):
+def _protect_readers(op, packed, is_written_out):
+    """Keeps Inductor from reading a tensor that the op has written in place of what it held before."""
+    if not is_written_out:
+        return _read_before_writing(op)
+    written = {tensor.dtype: tensor for tensor in packed[-1]}
+    for tensor in (tensor for tensor in packed[1] if tensor.dtype in written):
+        torch.library.wrap_triton(_hold)[(0,)](written[tensor.dtype], tensor)
+
+
+def _define_pass(name, launcher, results, has_tables=False, changes=0, protect=lambda *_: None):
     """The launcher writes its first `changes` arguments. No graph can hold a table of addresses."""
 
     def run(*packed):
@@ -162,14 +178,11 @@ def _define_pass(name, launcher, results, changes=0, has_tables=False):
 
     def show_kernels(mode, op, types, packed, keywords):
         if has_tables or not _wants_kernels():
-            if changes:
-                _read_before_writing(op)
+            protect(op, packed, False)
             return mode.__torch_dispatch__(op, types, packed, keywords)
         with mode:
             made = run(*packed)
-            written = {tensor.dtype: tensor for tensor in packed[-1]} if changes else {}
-            for tensor in (tensor for tensor in packed[1] if tensor.dtype in written):
-                torch.library.wrap_triton(_hold)[(0,)](written[tensor.dtype], tensor)
+            protect(op, packed, True)
         return made
 
     if not hasattr(_OPS, name):

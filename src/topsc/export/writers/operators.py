@@ -52,7 +52,8 @@ class Operators:
 
     def _definition(self, launcher: Launcher) -> str:
         arguments = [quoted(self._taken.take(_plain(launcher.name))), launcher.name, f"results={launcher.results}"]
-        arguments += [f"changes={launcher.changes}"] * bool(launcher.changes)
+        if launcher.changes:
+            arguments += [f"changes={launcher.changes}", f"protect={self.names.helper('protect_readers')}"]
         arguments += ["has_tables=True"] * launcher.has_tables
         return f"{self.names.helper('define_pass')}({', '.join(arguments)})"
 
