@@ -53,6 +53,20 @@ def test_a_workload_tuned_for_production_sizes_serves_small_ones(kernels, name):
     agree(getattr(kernels, name), case.reference, **case.arguments(case.small, torch.float16))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+@exported(tuned_small)
+def test_each_gradient_of_a_workload_is_right_alone(kernels, name):
+    case = CASES[name]
+    for lay_out in (without_gaps, lambda given: tree_map_only(torch.Tensor, spaced, given)):
+        given = lay_out(case.arguments(case.small, torch.float32))
+        able = [tensor for tensor in tensors(given) if tensor.requires_grad]
+        for wanted in [*able[:2], *able[2:][-3:]]:
+            for tensor in able:
+                tensor.requires_grad_(tensor is wanted)
+            agree(getattr(kernels, name), case.reference, **given)
+
+
 def drawn(seed):
     """A program, and up to three choices of its sizes."""
     source = random.Random(seed)
