@@ -136,6 +136,14 @@ def test_inductor_keeps_layouts_and_skips_a_frozen_weight(kernels):
 
 
 @with_spec
+def test_the_choice_of_channels_last_fixes_no_size(kernels):
+    op = compiled(kernels.tint, dynamic=True)
+    op(torch.randn(2, 4, 3, 5), torch.randn(4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        agree(op, lambda x, w: x * w[:, None, None], torch.randn(3, 6, 7, 9), torch.randn(6))
+
+
+@with_spec
 def test_gradients_that_overlap_accumulate_apart_when_compiled(kernels):
     op, given = compiled(kernels.overlap), [leaf(1, 4), leaf(1, 4), leaf(1, 1)]
     for _ in range(3):

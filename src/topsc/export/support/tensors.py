@@ -26,7 +26,7 @@ def _empty(shape, order, dtype, device):
 def _channel_order(*sources):
     """Channels-last if the tensors whose channels a result takes are, else contiguous."""
     last = [0, *range(2, sources[0].ndim), 1]
-    orders = [_order(x) for x in sources if x.shape[1] > 1 and x.shape[2:].numel() > 1 and x.stride(1)]
+    orders = [_order(x) for x in sources if x.shape[1] > 1 and _count(x.shape[2:]) > 1 and x.stride(1)]
     return last if orders and all(order == last for order in orders) else sorted(last)
 
 
