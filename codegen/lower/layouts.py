@@ -83,7 +83,7 @@ def _stride_order(extents: list[int], strides: list[int]) -> Order:
     return tuple(order)
 
 
-def _channels_last(rank: int) -> Order:
+def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
@@ -126,7 +126,7 @@ class _Placer:
         self.orders: dict[str, Order] = {}
         for node in graph.inputs:
             self.buffers[node], self.orders[node.name] = given_layout(node.name, node.shape, node.dtype, facts)
-        self.has_channels_last = any(len(o) in (4, 5) and o == _channels_last(len(o)) for o in self.orders.values())
+        self.has_channels_last = any(len(o) in (4, 5) and o == channels_last(len(o)) for o in self.orders.values())
         self.written: dict[Node, Buffer] = {}
         self.lowerings: dict[Node | None, Lowering] = {}
 
@@ -139,14 +139,14 @@ class _Placer:
         if self.has_channels_last and rank in (4, 5):
             # An input with one channel or one pixel is in both orders at once.
             sources = [
-                self.orders[node.name] == _channels_last(rank)
+                self.orders[node.name] == channels_last(rank)
                 for node in sources_of_channels(output.node)
                 if not self.facts.at_most(node.shape[1], 1)
                 and not self.facts.at_most(product(node.shape[2:]), 1)
                 and self.buffers[node].strides[1] != 0
             ]
             if sources and all(sources):
-                return _channels_last(rank)
+                return channels_last(rank)
         return tuple(range(rank))
 
     def dense(self, output: Output) -> Buffer:

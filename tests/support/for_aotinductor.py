@@ -14,16 +14,6 @@ from inductor_plan import Generated, pretend_h100
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 
-@contextlib.contextmanager
-def _asking_afresh():
-    """PyTorch remembers whether it can use Triton."""
-    torch.utils._triton.has_triton.cache_clear()
-    try:
-        yield
-    finally:
-        torch.utils._triton.has_triton.cache_clear()
-
-
 def generated(model, shapes, dynamic_shapes):
     """The C++ text, the arguments of each launch by its kernel's name, and the PTX of each of the model's kernels."""
     texts, compiled, define = [], [], PythonWrapperCodegen.define_user_defined_triton_kernel
@@ -43,7 +33,6 @@ def generated(model, shapes, dynamic_shapes):
     with (
         executor.emulated(),
         pretend_h100(),
-        _asking_afresh(),
         torch.no_grad(),
         patch("torch._inductor.graph.GraphLowering.codegen_with_cpp_wrapper", stop),
         patch("torch._dynamo.device_interface.CudaInterface.raise_if_triton_unavailable", lambda *_: None),

@@ -325,7 +325,7 @@ def _tuned(graph: Graph, tuning: Tuning, following: frozenset[str], target: Targ
     for output, result in zip(graph.outputs, plan.results, strict=True):
         if output.name in following:
             rank = len(result.shape)
-            orders = filter(None, [output.order, tuple(range(rank)), (0, *range(2, rank), 1)])
+            orders = filter(None, [output.order, tuple(range(rank)), layouts.channels_last(rank)])
             dense[output.name] = next(o for o in orders if layouts.dense_strides(result.shape, o) == result.strides)
     # Triton sees for itself whether a pointer argument is aligned, but takes a kernel's word for one in a table.
     if not any(launch.kernel.tables for launch in plan.launches):

@@ -10,6 +10,7 @@ from topsc.codegen.kernel.builder import identifier
 from topsc.codegen.kernel.parameters import Constexpr, Float, Integer, Pointer, PointerTable, SizeTable
 from topsc.codegen.lower.buffers import Buffer, stride_name
 from topsc.codegen.lower.layouts import dense_strides
+from topsc.codegen.naming.words import shared_start
 from topsc.codegen.plan import Launch
 from topsc.dsl.ir.dtypes import DType
 from topsc.dsl.ir.graph import Output
@@ -89,7 +90,8 @@ class LauncherWriter:
         if count == 1:
             lines += bodies[0]
             return
-        first = _shared_start([body[:-1] for body in bodies])
+        # What all begin with stands before the choice, as far as no line of it opens a block.
+        first = list(takewhile(lambda line: not line.endswith(":"), shared_start(body[:-1] for body in bodies)))
         lines += first
         for number, (body, test) in enumerate(zip(bodies, tests, strict=False)):
             lines.append(condition("elif" if number else "if", test) if test else "else:")
@@ -218,9 +220,3 @@ def _buffers(launch: Launch) -> Iterator[Buffer]:
             yield parameter.buffer
         elif isinstance(parameter, PointerTable):
             yield from parameter.buffers
-
-
-def _shared_start(bodies: Sequence[Sequence[str]]) -> list[str]:
-    """The statements with which all begin, as far as none of them opens a block."""
-    same = takewhile(lambda lines: len(set(lines)) == 1 and not lines[0].endswith(":"), zip(*bodies, strict=False))
-    return [lines[0] for lines in same]

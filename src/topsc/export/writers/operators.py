@@ -60,7 +60,7 @@ class Operators:
 
 def _plain(name: str) -> str:
     """A schema has only ASCII names."""
-    return re.sub(r"^[\d_]+|\W", "", name, flags=re.ASCII).lstrip("0123456789_") or "value"
+    return re.sub(r"\W", "", name, flags=re.ASCII).lstrip("0123456789_") or "value"
 
 
 def _is_either(parameter: Parameter) -> bool:
